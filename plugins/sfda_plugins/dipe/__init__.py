@@ -1,0 +1,41 @@
+"""DIPE: only the weights that the domains share follow the gradient."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from sfda_engine import Manifest, Settings
+
+
+class DipeSettings(Settings):
+    passive_share: float = Field(
+        0.5, ge=0, lt=1, description="d: the share of weights that start out passive."
+    )
+    threshold: Literal["global", "per_tensor"] = Field(
+        "global", description="Rank all weights together, or each tensor's apart."
+    )
+    entropy_weight: float = Field(1.0, ge=0, description="Of each prediction's entropy.")
+    diversity_weight: float = Field(1.0, ge=0, description="Of the batch's diversity.")
+    second_classifier_weight: float = Field(
+        0.3, ge=0, description="γ: of the trainable classifier's information loss."
+    )
+    pseudo_label_weight: float = Field(0.3, ge=0, description="β: of the corrected labels' loss.")
+    neighbours: int = Field(4, ge=0, description="n: how many vote on a label; 0 for none.")
+
+
+_PHOTOS = {"adapt.epochs": 15}
+
+MANIFEST = Manifest(
+    summary="Trains only domain-invariant weights, with neighbour-corrected labels.",
+    citation='Wang et al., "Exploring Domain-Invariant Parameters for Source Free Domain '
+    'Adaptation", CVPR 2022',
+    factory="sfda_plugins.dipe.plugin:Dipe",
+    settings=DipeSettings,
+    terms=("entropy", "diversity", "second_classifier", "pseudo_label"),
+    presets={
+        "digits": {"adapt.epochs": 15, "pseudo_label_weight": 0.1},
+        "office31": _PHOTOS,
+        "office-home": {**_PHOTOS, "passive_share": 0.6},
+        "visda": {**_PHOTOS, "adapt.learning_rate": 0.001},
+    },
+)

@@ -1,0 +1,61 @@
+"""Adapt a trained image classifier to a new domain from unlabelled images.
+
+These names and `sfda_engine.functional` are the public API. They load on first use, so that
+a plugin's manifest and `sfda-engine --help` import no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sfda_engine.api.adaptation import adapt as adapt
+    from sfda_engine.api.adaptation import train_source as train_source
+    from sfda_engine.api.inference import evaluate as evaluate
+    from sfda_engine.api.inference import predict as predict
+    from sfda_engine.errors import InputError as InputError
+    from sfda_engine.errors import PluginError as PluginError
+    from sfda_engine.hookspecs import during as during
+    from sfda_engine.hookspecs import hookimpl as hookimpl
+    from sfda_engine.model.exporting import export as export
+    from sfda_engine.model.layers import Head as Head
+    from sfda_engine.model.layers import Layer as Layer
+    from sfda_engine.model.network import Network as Network
+    from sfda_engine.model.network import Outputs as Outputs
+    from sfda_engine.model.storage import load_model as load_model
+    from sfda_engine.plugin.manifest import Manifest as Manifest
+    from sfda_engine.results.summary import Result as Result
+    from sfda_engine.settings import Settings as Settings
+    from sfda_engine.training.context import Context as Context
+    from sfda_engine.training.context import PseudoLabels as PseudoLabels
+    from sfda_engine.training.optimizer import Parameter as Parameter
+    from sfda_engine.training.stage import Phase as Phase
+    from sfda_engine.training.stage import Setup as Setup
+    from sfda_engine.training.stage import Stage as Stage
+    from sfda_engine.training.stage import Stream as Stream
+    from sfda_engine.training.step import Step as Step
+
+_EXPORTS = {
+    "api.adaptation": ["adapt", "train_source"],
+    "api.inference": ["evaluate", "predict"],
+    "errors": ["InputError", "PluginError"],
+    "hookspecs": ["during", "hookimpl"],
+    "model.exporting": ["export"],
+    "model.layers": ["Head", "Layer"],
+    "model.network": ["Network", "Outputs"],
+    "model.storage": ["load_model"],
+    "plugin.manifest": ["Manifest"],
+    "results.summary": ["Result"],
+    "settings": ["Settings"],
+    "training.context": ["Context", "PseudoLabels"],
+    "training.optimizer": ["Parameter"],
+    "training.stage": ["Phase", "Setup", "Stage", "Stream"],
+    "training.step": ["Step"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from sfda_engine.cli.main import main
+
+main()

@@ -1,0 +1,125 @@
+"""`predict` and `evaluate`: a saved model on any images, in bounded memory."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sfda_engine.data.classes import match_labels
+from sfda_engine.data.decoding import report_skipped, scan
+from sfda_engine.data.images import Images
+from sfda_engine.data.sources import ImageSource, open_images
+from sfda_engine.errors import InputError, some
+from sfda_engine.files import check_new_file
+from sfda_engine.model.network import Decisions, Model, combine, decide
+from sfda_engine.model.runtime import Runtime
+from sfda_engine.model.storage import load_model
+from sfda_engine.progress import Reporter
+from sfda_engine.results.predictions import Predictions
+from sfda_engine.results.scores import accuracy, class_accuracies, mean_class_accuracy
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Percentages, over the `images` that have a label."""
+
+    accuracy: float | None
+    mean_class_accuracy: float | None
+    per_class: dict[str, float]
+    images: int
+    skipped: dict[str, str]
+
+
+def predict(
+    model: PathLike | Model,
+    images: ImageSource,
+    *,
+    out: PathLike | None = None,
+    probabilities: bool = False,
+    overwrite: bool = False,
+    data_root: PathLike | None = None,
+    device: str = "auto",
+    quiet: bool = False,
+) -> Predictions:
+    """Label images with a run's model, and write them to the CSV file `out` if it is given."""
+    if out is not None:
+        check_new_file(Path(out), overwrite)
+    listed = open_images(images, data_root)
+    loaded = model if isinstance(model, Model) else load_model(model)
+    predictions, _, _ = _predict(loaded, listed, probabilities, device, Reporter(quiet))
+    if out is not None:
+        predictions.save(Path(out))
+    return predictions
+
+
+def evaluate(
+    model: PathLike | Model,
+    images: ImageSource,
+    *,
+    data_root: PathLike | None = None,
+    device: str = "auto",
+    quiet: bool = False,
+) -> Evaluation:
+    """Score a run's model on labelled images."""
+    listed = open_images(images, data_root)
+    loaded = model if isinstance(model, Model) else load_model(model)
+    truth = match_labels(listed, loaded.classes, loaded.unknown_threshold is not None)
+    if truth is None:
+        raise InputError(
+            f"{listed.origin} has no labels among the model's classes ({some(loaded.classes)}). "
+            "Give a folder with a sub-folder a class, or a list of `path label` lines."
+        )
+    predictions, rows, labels = _predict(loaded, listed, False, device, Reporter(quiet))
+    truth = truth[rows]
+    per_class = class_accuracies(labels, truth)
+    return Evaluation(
+        accuracy(labels, truth),
+        mean_class_accuracy(labels, truth),
+        {loaded.labels[index]: value for index, value in per_class.items()},
+        int((truth >= 0).sum()),
+        predictions.skipped,
+    )
+
+
+def _predict(
+    model: Model, images: Images, keep_probabilities: bool, device: str, reporter: Reporter
+) -> tuple[Predictions, Tensor, Tensor]:
+    """The predictions, with their rows in the listing and their label indices."""
+    skipped: dict[int, str] = {}
+    rows, decided, kept = [], [], []
+    for chunk_rows, probabilities in _probabilities(model, images, skipped, device, reporter):
+        rows.append(chunk_rows)
+        decided.append(decide(probabilities, model.unknown_threshold))
+        kept += [probabilities] * keep_probabilities
+    report_skipped(images, skipped, reporter)
+    order = torch.cat(rows)
+    decisions = Decisions(
+        torch.cat([each.labels for each in decided]),
+        torch.cat([each.confidence for each in decided]),
+    )
+    predictions = Predictions(
+        paths=[images.names[row] for row in order.tolist()],
+        labels=[model.labels[index] for index in decisions.labels.tolist()],
+        confidence=decisions.confidence.tolist(),
+        classes=model.classes,
+        probabilities=torch.cat(kept) if kept else None,
+        skipped={images.names[row]: reason for row, reason in sorted(skipped.items())},
+    )
+    return predictions, order, decisions.labels
+
+
+@torch.no_grad()
+def _probabilities(
+    model: Model, images: Images, skipped: dict[int, str], device: str, reporter: Reporter
+) -> Iterator[tuple[Tensor, Tensor]]:
+    runtime = Runtime.choose(device, "float32", model.preprocessing)
+    for network in model.eval().networks:
+        runtime.place(network)
+    for chunk in scan(images, model.preprocessing, skipped, reporter):
+        logits = [n.classifier(n.neck(runtime.encode(n, chunk.pixels))) for n in model.networks]
+        yield chunk.rows, combine(logits).softmax(dim=1).cpu()

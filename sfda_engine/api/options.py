@@ -1,0 +1,204 @@
+"""A run's options. Flags beat the config file, which beats the presets."""
+
+import os
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from sfda_engine.api.presets import DEMO, PRESETS
+from sfda_engine.errors import InputError, unknown
+from sfda_engine.files import read_text
+from sfda_engine.plugin.selection import Selection, needs, select
+from sfda_engine.settings import Depth, Settings, validated
+
+DEFAULT_PLUGIN = "shot"
+DEFAULT_BACKBONE = "resnet50"
+CONFIG_VERSION = 1
+
+IMAGE_OPTIONS = ("image_size", "mean", "std", "crop", "resize", "interpolation", "flip")
+_SETS = ("source", "target", "labeled_target", "eval", "source_validation")
+_DATA = (*_SETS, "checkpoint", "source_predictions")
+_PATHS = (*_DATA, "data_root", "classes")
+_STAGE_FLAGS = ("epochs", "batch_size", "learning_rate")
+_OBJECT = "<Python object"
+
+
+def _listed(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _numbers(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else _listed(value)
+
+
+Names = Annotated[list[str], BeforeValidator(_listed), Field(default_factory=list)]
+Numbers = Annotated[list[float], BeforeValidator(_numbers)]
+
+
+class Config(Settings):
+    """The options that are not a plugin's or a stage's. `sfda-engine run --help` explains them."""
+
+    plugin: Names
+    preset: Names
+    checkpoint: Names
+    backbone: str | None = None
+    classes: str | list[str] | None = None
+    source: Names
+    source_validation: str | None = None
+    source_predictions: str | None = None
+    target: str | None = None
+    labeled_target: str | None = None
+    shots: int | None = Field(None, ge=1)
+    eval: str | None = None
+    data_root: str | None = None
+    open_set: bool = False
+    image_size: int | None = None
+    mean: Numbers | None = None
+    std: Numbers | None = None
+    crop: float | None = None
+    resize: str | None = None
+    interpolation: str | None = None
+    flip: bool | None = None
+    depth: Depth = "all"
+    seed: int = 0
+    device: str = "auto"
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+
+    @property
+    def is_demo(self) -> bool:
+        return not any(getattr(self, name) for name in _DATA)
+
+
+Sections = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Options:
+    """Attributes:
+    sections: The settings of plugins and stages, by their name.
+    asked: Those of them that the user gave, and that must therefore exist.
+    objects: Modules and datasets, by the placeholders that stand for them in `config`.
+    """
+
+    config: Config
+    selections: list[Selection]
+    sections: Sections
+    asked: Sections
+    objects: Mapping[str, Any] = field(default_factory=dict)
+
+    def value(self, given: str) -> Any:
+        if given.startswith(_OBJECT) and given not in self.objects:
+            raise InputError(f"this run was given a {given[1:-1]}. Pass it again, from Python.")
+        return self.objects.get(given, given)
+
+
+def resolve(given: Mapping[str, Any], config_file: Path | None, main_stage: str) -> Options:
+    """`given` holds the flags, and `--epochs` and its like set `main_stage`."""
+    objects: dict[str, Any] = {}
+    user = _read_config(config_file, main_stage) if config_file else {}
+    user |= _flatten(given, Path(), main_stage, objects)
+    asked = _split(user)
+    first = validated(Config, asked.pop("", {}))
+    adapting = main_stage != "source"
+    selections = select(first.plugin or [DEFAULT_PLUGIN]) if adapting else []
+    defaults: dict[str, Any] = {"plugin": [DEFAULT_PLUGIN]} if adapting else {}
+    for name in [DEMO] * first.is_demo + first.preset:
+        defaults |= _preset(name, selections)
+    for selection in selections:
+        defaults |= _own_keys(selection, selection.pinned)
+    if first.checkpoint:
+        defaults.pop("backbone", None)
+    if any(path.endswith(".npz") for path in [*first.source, first.target or ""]):
+        defaults.setdefault("flip", False)  # Such files mostly hold digits or letters.
+    if first.is_demo and needs(selections, "labeled_target"):
+        defaults["shots"] = 3
+    sections = _split(defaults | user)
+    return Options(validated(Config, sections.pop("", {})), selections, sections, asked, objects)
+
+
+def _preset(name: str, selections: Sequence[Selection]) -> dict[str, Any]:
+    known = {*PRESETS, *(preset for s in selections for preset in s.manifest.presets)}
+    if name not in known:
+        raise unknown("preset", name, known)
+    values = dict(PRESETS.get(name, {}))
+    for selection in reversed(selections):  # The first plugin named has the last word.
+        preset = selection.manifest.presets.get(name, {})
+        own = selection.manifest.settings.model_fields
+        whole = selection.parts is None
+        values |= _own_keys(selection, {k: v for k, v in preset.items() if whole or k in own})
+    return values
+
+
+def _own_keys(selection: Selection, values: Mapping[str, Any]) -> dict[str, Any]:
+    """A manifest may leave its own name off its settings."""
+    own = selection.manifest.settings.model_fields
+    return {f"{selection.name}.{key}" if key in own else key: v for key, v in values.items()}
+
+
+def _read_config(path: Path, main_stage: str) -> dict[str, Any]:
+    try:
+        content = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        hint = " Put Windows paths in 'single quotes'." if "\\" in read_text(path) else ""
+        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
+    if content.pop("format_version", CONFIG_VERSION) != CONFIG_VERSION:
+        raise InputError(f"{path} was written by a newer sfda-engine. Upgrade to use it.")
+    options = {key.replace("-", "_"): v for key, v in content.items() if not isinstance(v, dict)}
+    tables = {key: value for key, value in content.items() if isinstance(value, dict)}
+    return _flatten({**options, "set": tables}, path.parent, main_stage, {})
+
+
+def _flatten(
+    given: Mapping[str, Any], folder: Path, main_stage: str, objects: dict[str, Any]
+) -> dict[str, Any]:
+    """One dict, with `section.key` for settings, absolute paths and placeholders for objects."""
+
+    def located(name: str, value: Any, position: int = 0) -> Any:
+        if not isinstance(value, str | os.PathLike):
+            objects[placeholder := f"{_OBJECT} as {name} {position + 1}>"] = value
+            return placeholder
+        path = folder / Path(value).expanduser()
+        return os.path.abspath(path) if path.exists() else os.fspath(value)  # noqa: PTH100
+
+    flat = {}
+    for name, value in given.items():
+        if value is None or name == "set":
+            continue
+        if name in _STAGE_FLAGS:
+            flat[f"{main_stage}.{name}"] = value
+        elif name not in _PATHS or (name == "classes" and isinstance(value, list | tuple)):
+            flat[name] = value
+        elif name in ("source", "checkpoint") and isinstance(value, list | tuple):
+            flat[name] = [located(name, each, position) for position, each in enumerate(value)]
+        else:
+            flat[name] = located(name, value)
+    return _assignments(given.get("set") or {}) | flat
+
+
+def _assignments(given: Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
+    if not isinstance(given, Mapping):
+        pairs = [text.partition("=") for text in ([given] if isinstance(given, str) else given)]
+        if malformed := [key for key, equals, _ in pairs if not equals]:
+            raise InputError(f"--set {malformed[0]} has no value. Write --set NAME.setting=value.")
+        given = {key.strip(): value.strip() for key, _, value in pairs}
+    flat = {}
+    for key, value in given.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{key}.{inner}": each for inner, each in value.items()}
+        elif "." in key:
+            flat[key] = value
+        else:
+            raise InputError(f"--set {key}: name its plugin or stage too, as in adapt.epochs=5.")
+    return flat
+
+
+def _split(flat: Mapping[str, Any]) -> Sections:
+    sections: Sections = {}
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        sections.setdefault(section, {})[name.replace("-", "_")] = value
+    return sections

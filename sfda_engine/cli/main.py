@@ -1,0 +1,34 @@
+"""The `sfda-engine` command, and its exit status: 0 done, 2 bad input, 1 anything else."""
+
+import signal
+import sys
+
+import typer
+
+from sfda_engine.cli import models, plugins, runs
+from sfda_engine.errors import InputError, PluginError
+
+app = typer.Typer(
+    help="Adapt a trained image classifier to a new domain from unlabelled images.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    runs.run,
+    runs.train_source,
+    models.predict,
+    models.evaluate,
+    models.export,
+    plugins.list_plugins,
+    plugins.show_plugin,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="sfda-engine")
+    except (InputError, PluginError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

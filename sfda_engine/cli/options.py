@@ -1,0 +1,75 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+DATA, IMAGES, RECIPE, RUNNING = "Model and data", "Images", "Recipe", "Running"
+
+
+def option(panel: str | None, text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(
+        *names, help=text, rich_help_panel=panel, metavar=metavar, show_default=False
+    )
+
+
+Backbone = Annotated[
+    str | None,
+    option(DATA, "A timm or torchvision name, or lenet or dtn. Default: resnet50.", metavar="NAME"),
+]
+Classes = Annotated[Path | None, option(DATA, "Class names, one a line, in output order.")]
+SourceValidation = Annotated[
+    Path | None, option(DATA, "Choose the source model on this, not on a held-out tenth.")
+]
+Eval = Annotated[Path | None, option(DATA, "A labelled set that is only scored.")]
+DataRoot = Annotated[Path | None, option(DATA, "The folder that holds a list file's images.")]
+
+ImageSize = Annotated[int | None, option(IMAGES, "The side of the network's input, in pixels.")]
+Mean = Annotated[str | None, option(IMAGES, "To subtract, from 0 to 1.", metavar="R,G,B")]
+Std = Annotated[str | None, option(IMAGES, "To divide by, from 0 to 1.", metavar="R,G,B")]
+Crop = Annotated[
+    float | None, option(IMAGES, "The share of the resized side that is kept: 224/256 is 0.875.")
+]
+Resize = Annotated[
+    str | None,
+    option(IMAGES, "Squash to a square, or scale the shorter side.", metavar="squash|shorter"),
+]
+Interpolation = Annotated[
+    str | None, option(IMAGES, "nearest, bilinear, bicubic or lanczos.", metavar="NAME")
+]
+Flip = Annotated[
+    bool | None, option(IMAGES, "Mirror images in training. Off for digits.", "--flip/--no-flip")
+]
+
+Preset = Annotated[
+    list[str] | None,
+    option(RECIPE, "A paper's settings, such as digits or office31. Repeatable.", metavar="NAME"),
+]
+ConfigFile = Annotated[Path | None, option(RECIPE, "Options in a TOML file; flags beat it.")]
+Set = Annotated[
+    list[str] | None,
+    option(RECIPE, "Change a plugin's or stage's setting. Repeatable.", metavar="NAME.KEY=VALUE"),
+]
+Epochs = Annotated[int | None, option(RECIPE, "Of the main stage. Default: by the data's size.")]
+BatchSize = Annotated[int | None, option(RECIPE, "Of the main stage.")]
+LearningRate = Annotated[float | None, option(RECIPE, "Of the main stage.")]
+Depth = Annotated[
+    str | None,
+    option(
+        RECIPE,
+        "Train everything, the backbone's last N stages, or (far faster) only the head.",
+        metavar="all|N|head",
+    ),
+]
+
+Seed = Annotated[int | None, option(RUNNING, "The same seed repeats a run. Default: 0.")]
+Device = Annotated[str | None, option(RUNNING, "cpu, cuda or cuda:N. Default: CUDA if present.")]
+Precision = Annotated[
+    str | None,
+    option(RUNNING, "float32 or bfloat16. Default: bfloat16 where it is faster.", metavar="NAME"),
+]
+Out = Annotated[Path | None, option(RUNNING, "The run's folder. Default: a new one under runs/.")]
+Resume = Annotated[Path | None, option(RUNNING, "Finish an interrupted run.", metavar="RUN")]
+Quiet = Annotated[bool, option(RUNNING, "Print nothing but errors.", "--quiet")]
+Json = Annotated[bool, option(None, "Print JSON.", "--json")]

@@ -1,0 +1,119 @@
+"""`run` and `train-source`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from sfda_engine.cli import options as o
+from sfda_engine.cli.options import DATA, RECIPE, option
+
+
+def run(
+    plugin: Annotated[
+        list[str] | None,
+        option(RECIPE, "A method, or parts of one. Repeat it to compose.", metavar="NAME[:PARTS]"),
+    ] = None,
+    checkpoint: Annotated[
+        list[str] | None,
+        option(DATA, "A run, a state dict or a hub name. Repeat for an ensemble.", metavar="MODEL"),
+    ] = None,
+    backbone: o.Backbone = None,
+    classes: o.Classes = None,
+    target: Annotated[
+        Path | None, option(DATA, "The new images: a folder, a list or CSV file, or an npz file.")
+    ] = None,
+    source: Annotated[
+        list[Path] | None,
+        option(DATA, "Labelled images to train the source model on. Repeat for an ensemble."),
+    ] = None,
+    source_validation: o.SourceValidation = None,
+    source_predictions: Annotated[
+        Path | None, option(DATA, "Another model's probabilities for the target, in its place.")
+    ] = None,
+    labeled_target: Annotated[
+        Path | None, option(DATA, "A few labelled target images to train on.")
+    ] = None,
+    shots: Annotated[
+        int | None, option(DATA, "Draw that many a class from a labelled target instead.")
+    ] = None,
+    eval: o.Eval = None,
+    data_root: o.DataRoot = None,
+    open_set: Annotated[
+        bool | None, option(DATA, "The target has new classes: label them unknown.", "--open-set")
+    ] = None,
+    image_size: o.ImageSize = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    crop: o.Crop = None,
+    resize: o.Resize = None,
+    interpolation: o.Interpolation = None,
+    flip: o.Flip = None,
+    preset: o.Preset = None,
+    config: o.ConfigFile = None,
+    set: o.Set = None,
+    epochs: o.Epochs = None,
+    batch_size: o.BatchSize = None,
+    learning_rate: o.LearningRate = None,
+    depth: o.Depth = None,
+    seed: o.Seed = None,
+    device: o.Device = None,
+    precision: o.Precision = None,
+    out: o.Out = None,
+    resume: o.Resume = None,
+    quiet: o.Quiet = False,
+) -> None:
+    """Adapt a model to new images. With no model and no data, run the built-in demo."""
+    _launch(dict(locals()), adapting=True)
+
+
+def train_source(
+    source: Annotated[
+        Path | None, option(DATA, "Labelled images: a folder, a list or CSV file, or an npz file.")
+    ] = None,
+    backbone: o.Backbone = None,
+    classes: o.Classes = None,
+    source_validation: o.SourceValidation = None,
+    eval: o.Eval = None,
+    data_root: o.DataRoot = None,
+    image_size: o.ImageSize = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    crop: o.Crop = None,
+    resize: o.Resize = None,
+    interpolation: o.Interpolation = None,
+    flip: o.Flip = None,
+    preset: o.Preset = None,
+    config: o.ConfigFile = None,
+    set: o.Set = None,
+    epochs: o.Epochs = None,
+    batch_size: o.BatchSize = None,
+    learning_rate: o.LearningRate = None,
+    depth: o.Depth = None,
+    seed: o.Seed = None,
+    device: o.Device = None,
+    precision: o.Precision = None,
+    out: o.Out = None,
+    resume: o.Resume = None,
+    quiet: o.Quiet = False,
+) -> None:
+    """Train a source model on labelled images."""
+    _launch(dict(locals()), adapting=False)
+
+
+def _launch(flags: dict[str, Any], adapting: bool) -> None:
+    from sfda_engine.api.request import request
+    from sfda_engine.progress import Reporter
+
+    out, config, resume, quiet = (flags.pop(name) for name in ("out", "config", "resume", "quiet"))
+    asked = request(flags, out, config, resume, adapting)
+    try:
+        from sfda_engine.api.adaptation import execute
+
+        execute(asked, Reporter(quiet))
+    except (KeyboardInterrupt, OSError) as error:
+        print(f"Error: {error}" if isinstance(error, OSError) else "Interrupted.", file=sys.stderr)
+        if asked.folder.config.exists():
+            print(f"To go on: sfda-engine run --resume {asked.folder.path}", file=sys.stderr)
+        raise typer.Exit(1) from None

@@ -1,0 +1,58 @@
+"""Frozen backbones' features, kept between runs."""
+
+import contextlib
+import hashlib
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from sfda_engine.files import cache_folder, write_atomically
+
+CAP_BYTES = 2 * 2**30
+_VERSION = "1"  # Raise it when decoding changes any pixel.
+
+
+@dataclass(frozen=True)
+class Entry:
+    """(n, width) features, (n,) digests of the pixels, and the rows that were unreadable."""
+
+    features: Tensor
+    digests: Tensor
+    skipped: dict[int, str]
+
+
+def _path(key: tuple[str, ...]) -> Path:
+    name = hashlib.sha256("\n".join((_VERSION, *key)).encode()).hexdigest()
+    return cache_folder() / f"{name}.features"
+
+
+def load(key: tuple[str, ...]) -> Entry | None:
+    try:
+        path = _path(key)
+        with safe_open(path, "pt") as file:
+            skipped = dict(json.loads(file.metadata()["skipped"]))
+            entry = Entry(file.get_tensor("features"), file.get_tensor("digests"), skipped)
+        os.utime(path)
+    except (OSError, SafetensorError):
+        return None
+    return entry
+
+
+def save(key: tuple[str, ...], entry: Entry) -> None:
+    """Keep an entry, dropping the least recently used. A cache that fails stops no run."""
+    if entry.features.nbytes > CAP_BYTES // 4:
+        return
+    tensors = {"features": entry.features, "digests": entry.digests}
+    metadata = {"skipped": json.dumps(list(entry.skipped.items()))}
+    with contextlib.suppress(OSError):
+        write_atomically(_path(key), safetensors.torch.save(tensors, metadata))
+        room = CAP_BYTES
+        for path in sorted(cache_folder().glob("*.features"), key=os.path.getmtime, reverse=True):
+            room -= path.stat().st_size
+            if room < 0:
+                path.unlink()

@@ -1,0 +1,1 @@
+"""The adaptable model: building, importing, saving and exporting it."""

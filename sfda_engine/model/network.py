@@ -1,0 +1,147 @@
+"""The adaptable network, and the model that a run saves."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from sfda_engine.data.classes import UNKNOWN
+from sfda_engine.data.preprocessing import Preprocessing
+from sfda_engine.functional import entropy
+from sfda_engine.model.layers import Head, Layer, build_layers
+from sfda_engine.settings import Settings
+
+PARTS = ("backbone", "neck", "classifier")
+
+
+class Origin(Settings):
+    """The layout that imported weights came in, so that they can leave in it.
+
+    Attributes:
+        keys: From each key as it came to ours. `FILE/key` belongs to one file of a folder.
+        counters: Whole numbers that came along and are no part of the model.
+    """
+
+    keys: dict[str, str]
+    counters: dict[str, int] = Field(default_factory=dict)
+
+
+class Architecture(Settings):
+    """All that is needed to build a network again. `width` is that of the backbone's output."""
+
+    backbone: str
+    arguments: dict[str, Any] = Field(default_factory=dict)
+    width: int
+    head: Head = Head()
+    origin: Origin | None = None
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """The neck's (n, width) features and the classifier's (n, classes) logits, in float32."""
+
+    features: Tensor
+    logits: Tensor
+
+    @cached_property
+    def probabilities(self) -> Tensor:
+        return self.logits.softmax(dim=1)
+
+
+class Network(nn.Module):
+    """Backbone, neck and classifier."""
+
+    def __init__(self, backbone: nn.Module, architecture: Architecture, class_count: int) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.architecture = architecture
+        self.class_count = class_count
+        self.replace_head(architecture.head)
+
+    def replace_head(self, head: Head) -> None:
+        self.architecture = self.architecture.model_copy(update={"head": head})
+        self.neck, self.feature_width = build_layers(
+            head.neck, self.architecture.width, self.class_count
+        )
+        self.classifier = self.new_classifier()
+
+    def new_classifier(self) -> nn.Sequential:
+        """A freshly initialised classifier of this network's shape, on the CPU."""
+        layers = self.architecture.head.classifier
+        return build_layers(layers, self.feature_width, self.class_count)[0]
+
+    def add_adapter(self) -> None:
+        """Give a network with no neck something to adapt. Its outputs do not change."""
+        classifier = self.classifier
+        head = self.architecture.head
+        self.replace_head(Head(neck=(Layer(kind="adapter"),), classifier=head.classifier))
+        self.classifier = classifier
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.classifier(self.neck(self.backbone(images)))
+
+
+class Model(nn.Module):
+    """One network, or an ensemble, with all that it takes to label an image.
+
+    Called on normalised (n, channels, size, size) images, it returns (n, classes) logits.
+
+    Attributes:
+        unknown_threshold: In an open-set model, the entropy above which the label is `unknown`.
+    """
+
+    def __init__(
+        self,
+        networks: Sequence[Network],
+        classes: Sequence[str],
+        preprocessing: Preprocessing,
+        unknown_threshold: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.networks = list(networks)
+        self.members = nn.ModuleList(networks)
+        self.classes = list(classes)
+        self.preprocessing = preprocessing
+        self.unknown_threshold = unknown_threshold
+
+    @property
+    def labels(self) -> list[str]:
+        """The names that `decide` indexes."""
+        return self.classes if self.unknown_threshold is None else [*self.classes, UNKNOWN]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return combine([network(images) for network in self.networks])
+
+
+def combine(logits: Sequence[Tensor]) -> Tensor:
+    """Logits of the mean probability of several (n, classes) logits."""
+    if len(logits) == 1:
+        return logits[0]
+    return torch.stack([each.log_softmax(1) for each in logits]).logsumexp(0) - math.log(
+        len(logits)
+    )
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """Each image's (n,) label index and (n,) confidence."""
+
+    labels: Tensor
+    confidence: Tensor
+
+
+def decide(probabilities: Tensor, unknown_threshold: float | None) -> Decisions:
+    """The confidence of `unknown` is the entropy, as a share of its maximum."""
+    classes = probabilities.shape[1]
+    confidence, labels = probabilities.max(dim=1)
+    if unknown_threshold is not None:
+        entropies = entropy(probabilities)
+        unknown = entropies > unknown_threshold
+        labels = labels.masked_fill(unknown, classes)
+        confidence = torch.where(unknown, entropies / math.log(classes), confidence)
+    return Decisions(labels.cpu(), confidence.cpu())

@@ -1,0 +1,1 @@
+"""Manifests, their discovery, and the composition of plugins into one run."""

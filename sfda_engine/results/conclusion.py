@@ -1,0 +1,100 @@
+"""Writing what a finished run leaves."""
+
+import platform
+from collections.abc import Mapping
+from importlib.metadata import version
+
+from torch import Tensor
+
+from sfda_engine.model.network import Decisions, Model, decide
+from sfda_engine.model.storage import MODEL_FILE, save_model
+from sfda_engine.results import scores
+from sfda_engine.results.folder import RunFolder
+from sfda_engine.results.predictions import Predictions
+from sfda_engine.results.recorder import Findings, threshold_for, write_metrics
+from sfda_engine.results.report import write_report
+from sfda_engine.results.summary import Result
+
+_LIBRARIES = ("sfda-engine", "torch", "torchvision", "timm", "pillow")
+
+
+def conclude(
+    folder: RunFolder,
+    model: Model,
+    found: Findings,
+    sets: Mapping[str, scores.Scored],
+    skipped: list[dict[str, str]],
+    seconds: Mapping[str, float],
+    open_set: bool,
+) -> Result:
+    model.unknown_threshold = threshold_for(found.after, open_set)
+    save_model(model, folder.path / MODEL_FILE)
+    write_metrics(folder, found.history)
+    before, after = _decisions(found.before, open_set), _decisions(found.after, open_set)
+    result = _result(folder, found, sets, before, after, skipped, {**seconds, **found.seconds})
+    if target := sets.get("target"):
+        _predictions(model, target, after["target"]).save(folder.path / "predictions.csv")
+        write_report(result, found, model.labels, sets, before, after)
+    result.save()
+    return result
+
+
+def _decisions(logits: Mapping[str, Tensor], open_set: bool) -> dict[str, Decisions]:
+    threshold = threshold_for(logits, open_set)
+    return {role: decide(each.softmax(dim=1), threshold) for role, each in logits.items()}
+
+
+def _predictions(model: Model, target: scores.Scored, decided: Decisions) -> Predictions:
+    listed, names = target.domain.rows.argsort(), target.names
+    return Predictions(
+        paths=[names[row] for row in listed.tolist()],
+        labels=[model.labels[index] for index in decided.labels[listed].tolist()],
+        confidence=decided.confidence[listed].tolist(),
+        classes=model.classes,
+    )
+
+
+def _result(
+    folder: RunFolder,
+    found: Findings,
+    sets: Mapping[str, scores.Scored],
+    before: Mapping[str, Decisions],
+    after: Mapping[str, Decisions],
+    skipped: list[dict[str, str]],
+    seconds: dict[str, float],
+) -> Result:
+    figures: dict = dict.fromkeys(
+        f"{name}_{when}"
+        for name in ("accuracy", "mean_class_accuracy", "confidence")
+        for when in ("before", "after")
+    )
+    figures |= {"change": None, "changed_share": None}
+    role = next((r for r in ("eval", "target") if r in sets and sets[r].truth is not None), None)
+    adapting = "target" in sets
+    for when, decided in {"before": before, "after": after}.items():
+        if role and (adapting or when == "after"):
+            labels, truth = decided[role].labels, sets[role].truth
+            figures[f"accuracy_{when}"] = scores.accuracy(labels, truth)
+            figures[f"mean_class_accuracy_{when}"] = scores.mean_class_accuracy(labels, truth)
+        if adapting:
+            figures[f"confidence_{when}"] = decided["target"].confidence.mean().item()
+    if adapting:
+        changed = before["target"].labels != after["target"].labels
+        figures["changed_share"] = 100 * changed.double().mean().item()
+        if role and (truth := sets[role].truth) is not None:
+            figures["change"] = scores.paired_change(before[role].labels, after[role].labels, truth)
+    seconds = {**({"adapt": 0.0} if adapting else {}), **seconds}
+    return Result(
+        folder=folder.path,
+        verdict=found.verdict if adapting else "trained",
+        reason=found.reason if adapting else "The source model is ready to adapt.",
+        scored_on=role,
+        stages=found.stages,
+        source_accuracy=found.source_accuracy,
+        images=len(sets["target"].domain) if adapting else 0,
+        skipped_count=len(skipped),
+        skipped=skipped,
+        seconds={k: round(v, 2) for k, v in {**seconds, "total": sum(seconds.values())}.items()},
+        versions={"python": platform.python_version(), **{n: version(n) for n in _LIBRARIES}},
+        **figures,
+    )

@@ -1,0 +1,121 @@
+"""A run's folder: its files' names, and care that no run overwrites another."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from sfda_engine.errors import InputError, some
+from sfda_engine.files import read_text, write_atomically
+
+_SNAPSHOT, _INPUTS, _LOCK = "resume.pt", "inputs.json", ".lock"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def unused(cls, out: str | os.PathLike[str] | None, name: str) -> "RunFolder":
+        if out is None:
+            out = Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{name}")
+            out = out.with_name(f"{out.name}-{os.getpid()}") if out.exists() else out
+        folder = cls(Path(out).expanduser())
+        folder._check_unused()
+        return folder
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
+    def summary(self) -> Path:
+        return self.path / "summary.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def snapshot(self) -> Path:
+        return self.path / _SNAPSHOT
+
+    @property
+    def is_finished(self) -> bool:
+        """The summary is the last file that a run writes."""
+        return self.summary.exists()
+
+    def member(self, index: int) -> "RunFolder":
+        path = self.path / "members" / str(index + 1)
+        path.mkdir(parents=True, exist_ok=True)
+        return RunFolder(path)
+
+    def create(self, config: Mapping[str, Any]) -> None:
+        self._check_unused()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot create --out {self.path}: {error.strerror}.") from None
+        write_atomically(self.config, tomli_w.dumps(_without_blanks(config)))
+
+    def abandon(self) -> None:
+        """Undo `create`, so that the same `--out` can be given again."""
+        self.config.unlink()
+        with contextlib.suppress(OSError):
+            (self.path / _LOCK).unlink()
+            self.path.rmdir()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        import filelock
+
+        lock = filelock.FileLock(self.path / _LOCK, blocking=False)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"another process is still working in {self.path}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+            (self.path / _LOCK).unlink(missing_ok=True)
+
+    def check_inputs(self, fingerprints: list[dict[str, str]]) -> None:
+        """Note the data's digests the first time, and refuse any change after that."""
+        path = self.path / _INPUTS
+        if not path.exists():
+            write_atomically(path, json.dumps(fingerprints))
+        pairs = zip(json.loads(read_text(path)), fingerprints, strict=True)
+        if changed := {role for then, now in pairs for role in now if now[role] != then.get(role)}:
+            raise InputError(
+                f"the {some(sorted(changed))} data has changed since {self.path} started, so it "
+                f"cannot resume. Put the data back, or start again with --config {self.config}."
+            )
+
+    def tidy(self) -> None:
+        """Remove what only served resuming."""
+        for pattern in (_SNAPSHOT, _INPUTS, ".*.partial"):
+            for path in self.path.rglob(pattern):
+                path.unlink()
+
+    def _check_unused(self) -> None:
+        if self.config.exists() or self.summary.exists():
+            remedy = "" if self.is_finished else f", or finish that one with --resume {self.path}"
+            raise InputError(f"{self.path} holds another run. Give --out a new folder{remedy}.")
+        if self.path.is_file() or any(self.path.glob("[!.]*")):
+            raise InputError(f"{self.path} is not an empty folder. Give --out a new one.")
+
+
+def _without_blanks(values: Mapping[str, Any]) -> dict[str, Any]:
+    """TOML has no null."""
+    return {
+        key: _without_blanks(value) if isinstance(value, Mapping) else value
+        for key, value in values.items()
+        if value is not None and value != []
+    }

@@ -1,0 +1,148 @@
+"""Following a run from outside: its scores, its lines of metrics and its snapshots."""
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from sfda_engine.files import write_atomically
+from sfda_engine.functional import unknown_threshold
+from sfda_engine.model.network import Model, Outputs, combine, decide
+from sfda_engine.model.storage import save_model
+from sfda_engine.progress import Reporter
+from sfda_engine.results.folder import RunFolder
+from sfda_engine.results.scores import Scored, accuracy
+from sfda_engine.training.loop import Outcome, Trainer
+from sfda_engine.training.passes import Passes
+from sfda_engine.training.snapshots import Snapshots
+from sfda_engine.training.stage import Setup, Stage
+
+SOURCE_MODEL_FILE = "source.safetensors"
+
+
+@dataclass
+class Findings:
+    """`before` and `after` hold (n, classes) logits for each scored set, by its role."""
+
+    before: dict[str, Tensor] = field(default_factory=dict)
+    after: dict[str, Tensor] = field(default_factory=dict)
+    features: Tensor | None = None
+    history: list[dict[str, Any]] = field(default_factory=list)
+    stages: list[dict[str, Any]] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)
+    verdict: str = ""
+    reason: str = ""
+    source_accuracy: float | None = None
+
+
+def threshold_for(logits: Mapping[str, Tensor], open_set: bool) -> float | None:
+    """An open-set threshold always comes from the target, whichever set it is applied to."""
+    return unknown_threshold(logits["target"].softmax(dim=1)) if open_set else None
+
+
+def merge(members: Sequence[Findings]) -> Findings:
+    """What an ensemble found, from what its members did."""
+    first = members[0]
+    if len(members) == 1:
+        return first
+    verdicts = {member.verdict for member in members}
+    numbered = list(enumerate(members, start=1))
+    return Findings(
+        before={role: combine([m.before[role] for m in members]) for role in first.before},
+        after={role: combine([m.after[role] for m in members]) for role in first.after},
+        features=first.features,
+        history=[{"member": n, **record} for n, m in numbered for record in m.history],
+        seconds={step: sum(m.seconds.get(step, 0) for m in members) for step in first.seconds},
+        verdict=first.verdict if len(verdicts) == 1 else "stopped_early",
+        reason=" ".join(f"Source {n}: {member.reason}" for n, member in numbered),
+    )
+
+
+def write_metrics(folder: RunFolder, history: Sequence[Mapping[str, Any]]) -> None:
+    write_atomically(folder.metrics, "".join(f"{json.dumps(record)}\n" for record in history))
+
+
+class Recorder:
+    def __init__(
+        self,
+        folder: RunFolder,
+        model: Model,
+        passes: Passes,
+        scored: Mapping[str, Scored],
+        setup: Setup,
+        reporter: Reporter,
+    ) -> None:
+        self._folder, self._model, self._passes = folder, model, passes
+        self._scored, self._setup, self._reporter = scored, setup, reporter
+        self._snapshots = Snapshots(folder.snapshot)
+        self._found = Findings()
+        self._clock = time.perf_counter()
+
+    def resume(self, trainer: Trainer) -> None:
+        if state := self._snapshots.load(self._passes.runtime.device):
+            trainer.load_state_dict(state["trainer"])
+            self._found = Findings(**state["findings"])
+            last = self._found.history[-1]
+            self._reporter.say(f"Resuming after epoch {last['epoch']} of {last['stage']}.")
+
+    def may_save(self, trainer: Trainer) -> None:
+        if self._snapshots.due:
+            self._snapshots.save({"trainer": trainer.state_dict(), "findings": vars(self._found)})
+
+    def source_ready(self, target: Outputs | None) -> None:
+        self._found.before = self._logits(target)
+        if target and not self._setup.trained:
+            save_model(self._model, self._folder.path / SOURCE_MODEL_FILE)
+        self._charge("scoring")
+
+    def epoch_done(self, record: dict[str, Any], target: Outputs | None) -> None:
+        scored = self._accuracy({"target": target.logits}, "target") if target else None
+        record |= {} if scored is None else {"accuracy": scored}
+        self._found.history.append(record)
+        write_metrics(self._folder, self._found.history)
+        self._charge(record["stage"])
+        shown = {**record["losses"], **record}
+        figures = [
+            f"{name} {x:.4g}"
+            for name, x in shown.items()
+            if isinstance(x, float) and "/" not in name
+        ]
+        self._reporter.say(
+            f"{record['stage']} {record['epoch']}/{record['epochs']}: {', '.join(figures)}"
+        )
+
+    def stage_done(self, stage: Stage, target: Outputs) -> None:
+        self._found.after = self._logits(target)
+        role = "eval" if "eval" in self._scored else "target"
+        score = self._accuracy(self._found.after, role)
+        self._found.stages.append({"name": stage.name, "accuracy": score})
+        self._charge("scoring")
+
+    def findings(self, outcome: Outcome) -> Findings:
+        found = self._found
+        if outcome.verdict != "adapted":
+            found.after = self._logits(outcome.target)
+        found.features = outcome.target and outcome.target.features.cpu()
+        found.verdict, found.reason = outcome.verdict, outcome.reason
+        found.source_accuracy = outcome.source_accuracy
+        self._charge("scoring")
+        return found
+
+    def _logits(self, target: Outputs | None) -> dict[str, Tensor]:
+        logits = {"target": target.logits.cpu()} if target else {}
+        if scored := self._scored.get("eval"):
+            logits["eval"] = self._passes.evaluate(scored.domain).logits.cpu()
+        return logits
+
+    def _accuracy(self, logits: Mapping[str, Tensor], role: str) -> float | None:
+        threshold = threshold_for(logits, self._setup.open_set)
+        labels = decide(logits[role].softmax(dim=1), threshold).labels
+        return accuracy(labels, self._scored[role].truth)
+
+    def _charge(self, step: str) -> None:
+        """Put the time since the last charge down to `step`."""
+        then, self._clock = self._clock, time.perf_counter()
+        self._found.seconds[step] = self._found.seconds.get(step, 0) + self._clock - then

@@ -1,0 +1,144 @@
+"""`report.html`: one self-contained page. This file gathers its figures; the template draws them."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import jinja2
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from sfda_engine.data.decoding import decode
+from sfda_engine.data.preprocessing import Preprocessing
+from sfda_engine.files import write_atomically
+from sfda_engine.model.network import Decisions
+from sfda_engine.results.recorder import Findings
+from sfda_engine.results.scores import Scored, class_accuracies
+from sfda_engine.results.summary import Result
+from sfda_engine.results.tables import change_in_words, result_rows
+
+MOST_CLASSES = 40
+_THUMBNAILS = 16
+_MAP_POINTS = 400
+_THUMBNAIL = Preprocessing(image_size=112, mean=(0,), std=(1,), resize="shorter")
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("sfda_engine.results", "."),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def write_report(
+    result: Result,
+    found: Findings,
+    labels: Sequence[str],
+    sets: Mapping[str, Scored],
+    before: Mapping[str, Decisions],
+    after: Mapping[str, Decisions],
+) -> None:
+    was, now, role = before["target"], after["target"], result.scored_on
+    changed = (was.labels != now.labels).nonzero()[:, 0]
+    galleries = {
+        "Labels that changed": changed[:_THUMBNAILS],
+        "The least sure": now.confidence.argsort()[:_THUMBNAILS],
+    }
+    page = _TEMPLATES.get_template("report.html.jinja").render(
+        result=result,
+        rows=result_rows(result),
+        change=change_in_words(result),
+        labels=labels,
+        shares=_shares(was.labels, now.labels, len(labels)),
+        confidence=[(x.confidence.histc(10, 0, 1) / len(x.labels)).tolist() for x in (was, now)],
+        curves=_curves(found.history),
+        points=_feature_map(found.features, now.labels),
+        galleries={
+            title: _gallery(sets["target"], rows.tolist(), was, now)
+            for title, rows in galleries.items()
+        },
+        scores=role and _scores(before[role].labels, after[role].labels, sets[role].truth),
+    )
+    write_atomically(result.folder / "report.html", page)
+
+
+def _shares(before: Tensor, after: Tensor, classes: int) -> list[tuple[int, float, float]]:
+    was, now = (
+        100 * labels.bincount(minlength=classes) / len(labels) for labels in (before, after)
+    )
+    shown = torch.maximum(was, now).argsort(descending=True, stable=True)[:MOST_CLASSES].sort()
+    return [(index, float(was[index]), float(now[index])) for index in shown.values.tolist()]
+
+
+def _curves(history: Sequence[Mapping[str, Any]]) -> list[tuple[str, list[float]]]:
+    curves = []
+    for (member, stage), group in groupby(history, lambda r: (r.get("member"), r["stage"])):
+        records = list(group)
+        title = f"{stage} {member}" if member else stage
+        for term in dict.fromkeys(term for record in records for term in record["losses"]):
+            values = [record["losses"][term] for record in records if term in record["losses"]]
+            curves.append((f"{title}: {term}", values))
+    return curves
+
+
+def _feature_map(features: Tensor | None, labels: Tensor) -> list[tuple[float, float, int]]:
+    """t-SNE of a sample, scaled to the unit square. Rows are in no order, so the first will do."""
+    from sklearn.manifold import TSNE
+
+    assert features is not None
+    units = F.normalize(features[:_MAP_POINTS].nan_to_num(), dim=1)
+    tsne = TSNE(
+        perplexity=min(20, (len(units) - 1) / 3),
+        metric="precomputed",
+        init="random",
+        max_iter=400,
+        angle=0.8,
+        random_state=0,
+    )
+    points = tsne.fit_transform(torch.cdist(units, units).numpy())
+    points = (points - points.min(axis=0)) / np.maximum(np.ptp(points, axis=0), 1e-9)
+    return [(x, y, int(label)) for (x, y), label in zip(points.tolist(), labels, strict=False)]
+
+
+def _gallery(target: Scored, rows: list[int], was: Decisions, now: Decisions) -> list[dict]:
+    images, pictures = target.domain.bank.images, []
+    for row in rows:
+        listed = int(target.domain.rows[row])
+        jpeg = io.BytesIO()
+        try:
+            Image.fromarray(decode(images.get(listed), _THUMBNAIL)).save(jpeg, "JPEG")
+        except (OSError, ValueError):  # A file that went away since must not cost the run.
+            continue
+        pictures.append(
+            {
+                "name": images.names[listed],
+                "jpeg": base64.b64encode(jpeg.getvalue()).decode(),
+                "was": int(was.labels[row]),
+                "now": int(now.labels[row]),
+                "confidence": float(now.confidence[row]),
+            }
+        )
+    return pictures
+
+
+def _scores(before: Tensor, after: Tensor, truth: Tensor | None) -> dict[str, Any]:
+    """Per-class accuracy and confusion, for the classes that do worst if there are many."""
+    assert truth is not None
+    was, now = class_accuracies(before, truth), class_accuracies(after, truth)
+    shown = sorted(sorted(now, key=now.__getitem__)[:MOST_CLASSES])
+    guesses = after[torch.isin(truth, torch.tensor(shown))].bincount()
+    others = [i for i in guesses.argsort(descending=True).tolist() if guesses[i] and i not in shown]
+    columns = shown + sorted(others[:10])
+    width = max(*columns, int(after.max())) + 1
+    counts = {index: after[truth == index].bincount(minlength=width) for index in shown}
+    return {
+        "classes": [(index, was[index], now[index]) for index in shown],
+        "present": len(now),
+        "columns": columns,
+        "confusion": [(i, counts[i][columns].tolist(), int(counts[i].sum())) for i in shown],
+    }

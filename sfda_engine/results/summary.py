@@ -1,0 +1,74 @@
+"""What a run found: `summary.json`, and the object that `adapt` returns."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sfda_engine.errors import InputError
+from sfda_engine.files import read_text, write_atomically
+from sfda_engine.results.folder import RunFolder
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    """Accuracies are in percent, and None without labels.
+
+    Attributes:
+        verdict: `adapted`, `stopped_early` or `kept_source`; `trained` after `train-source`.
+        scored_on: `eval` if that set was given, or else `target`: what the accuracies are of.
+        change: The paired change in accuracy, in points, with a 95% interval.
+        stages: The accuracy after each stage.
+        source_accuracy: On the held-out source images, if the run trained the source model.
+        changed_share: The percentage of target images whose label changed.
+        seconds: By step, and in `total`.
+        skipped: Each unreadable image, with its `set`, `path` and `reason`.
+    """
+
+    folder: Path
+    verdict: str
+    reason: str
+    scored_on: str | None
+    accuracy_before: float | None
+    accuracy_after: float | None
+    mean_class_accuracy_before: float | None
+    mean_class_accuracy_after: float | None
+    change: dict[str, float] | None
+    stages: list[dict[str, Any]]
+    source_accuracy: float | None
+    confidence_before: float | None
+    confidence_after: float | None
+    changed_share: float | None
+    images: int
+    skipped_count: int
+    skipped: list[dict[str, str]]
+    seconds: dict[str, float]
+    versions: dict[str, str]
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Result:
+        path = RunFolder(Path(folder)).summary
+        content = json.loads(read_text(path))
+        if content["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{path} was written by a newer sfda-engine. Upgrade to read it.")
+        return cls(Path(folder), **{field.name: content[field.name] for field in fields(cls)[1:]})
+
+    def save(self) -> None:
+        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        del content["folder"]
+        text = json.dumps(content, indent=2, allow_nan=False)
+        write_atomically(RunFolder(self.folder).summary, f"{text}\n")
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The adapted weights, ready for `load_state_dict` on the model that was given."""
+        from sfda_engine.model.exporting import plain_state_dict
+
+        return plain_state_dict(self.folder)

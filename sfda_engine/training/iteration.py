@@ -1,0 +1,216 @@
+"""One iteration of a stage: its batches, and each phase's forward, backward and update."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from sfda_engine.data.bank import Domain
+from sfda_engine.errors import InputError, unknown
+from sfda_engine.model.backbones import backbone_stages
+from sfda_engine.model.network import PARTS
+from sfda_engine.plugin.composition import Hook
+from sfda_engine.training import sampling
+from sfda_engine.training.context import PseudoLabels
+from sfda_engine.training.optimizer import Optimizer, Parameter, describe_parameters
+from sfda_engine.training.passes import Passes
+from sfda_engine.training.stage import Phase, Setup, Stage
+from sfda_engine.training.step import Batch, Step
+
+
+def frozen_parameters(backbone: nn.Module, stage: Stage) -> set[nn.Parameter]:
+    """The backbone's parameters that this stage leaves alone."""
+    if "backbone" not in stage.trains or stage.depth == "head":
+        return set(backbone.parameters())
+    if not isinstance(stage.depth, int):
+        return set()
+    return {value for early in backbone_stages(backbone)[: -stage.depth] for value in early}
+
+
+class Iterations:
+    def __init__(
+        self,
+        stage: Stage,
+        setup: Setup,
+        passes: Passes,
+        domains: Mapping[str, Domain],
+        modules: Mapping[str, nn.Module],
+        hooks: Mapping[str, list[Hook]],
+        seed: int,
+    ) -> None:
+        self._stage, self._setup, self._passes = stage, setup, passes
+        self._domains, self._modules, self._hooks = domains, modules, hooks
+        self.optimizer = Optimizer(stage.optimizer)
+        self.term_owners: dict[str, str] = {}
+
+        network = passes.network
+        self._parts = {**{part: network.get_submodule(part) for part in PARTS}, **modules}
+        frozen = frozen_parameters(network.backbone, stage)
+        self._trained = [*stage.trains, *modules]
+        self._parameters = [
+            parameter
+            for part in self._trained
+            for parameter in describe_parameters(part, self._parts[part], stage)
+            if parameter.value not in frozen
+        ]
+        self._rates = [parameter.rate for parameter in self._parameters]
+        # A frozen layer must be in eval mode too, or its BatchNorm statistics would still move.
+        self._learning_layers = [
+            layer
+            for layer in network.backbone.modules()
+            if (own := set(layer.parameters())) and not own & frozen
+        ]
+        self._phase: Phase | None = None
+
+        sizes = {}
+        for name, stream in stage.streams.items():
+            if stream.data not in domains:
+                raise InputError(
+                    f"stage {stage.name} draws from {stream.data}, which is not given."
+                )
+            sizes[name] = len(domains[stream.data] if stream.rows is None else stream.rows)
+        self._samplers = {
+            name: sampling.Sampler(
+                sizes[name], sampling.batch_size(stage, s), s.full_batches, seed, stage.name, name
+            )
+            for name, s in stage.streams.items()
+        }
+        self.per_epoch = sampling.steps_per_epoch(stage, sizes)
+        self.total = self.per_epoch * stage.epochs
+
+    def reset_modes(self) -> None:
+        """Call after an eval pass, so that the next phase sets its modes again."""
+        self._phase = None
+
+    def run(self, index: int, labels: PseudoLabels | None, totals: "Totals") -> None:
+        stage = self._stage
+        factor = stage.rate_factor(index, self.total)
+        for parameter, rate in zip(self._parameters, self._rates, strict=True):
+            parameter.rate = rate * factor
+        batches = {name: self._draw(name, index) for name in stage.streams}
+        shared: dict = {}
+        place = (index // self.per_epoch, index, self.total)
+        step = Step(
+            self._setup, stage, *place, self._modules, {}, batches, labels, self._passes, shared
+        )
+        for phase in stage.phases:
+            stepped = self._enter(phase)
+            for _ in range(phase.repeats):
+                self._partition(step, phase, stepped)
+                terms = self._losses(step, phase)
+                totals.add("losses", terms)
+                if self._update(step, phase, stepped, terms):
+                    shared.clear()
+        with torch.no_grad():
+            for hook in self._hooks["after_step"]:
+                hook(step=step)
+        totals.add("figures", step.figures)
+
+    def _draw(self, name: str, index: int) -> Batch:
+        stream, device = self._stage.streams[name], self._passes.runtime.device
+        domain = self._domains[stream.data]
+        drawn = self._samplers[name].batch(index)
+        rows = drawn if stream.rows is None else stream.rows.cpu()[drawn]
+        labels = None if domain.labels is None else domain.labels[rows].to(device)
+        if stream.labels is not None:
+            labels = stream.labels[drawn].to(device)
+        views = (
+            self._passes.inputs(domain, rows, self._stage.augment) for _ in range(stream.views)
+        )
+        return Batch(rows.to(device), tuple(views), labels)
+
+    def _enter(self, phase: Phase) -> list[Parameter]:
+        """Set the modes for a phase, and return the parameters that it steps."""
+        steps = self._trained if phase.steps is None else phase.steps
+        stepped = [parameter for parameter in self._parameters if parameter.part in steps]
+        if phase is not self._phase:
+            for name, module in self._parts.items():
+                learning = name in self._trained and name not in phase.eval_mode
+                module.requires_grad_(False).train(learning and name != "backbone")
+                for layer in self._learning_layers if learning and name == "backbone" else ():
+                    if not layer.training:
+                        layer.train()
+            for parameter in stepped:
+                parameter.active = parameter.value.requires_grad = True
+            self._phase = phase
+        return stepped
+
+    def _firing(self, name: str, phase: Phase) -> list[Hook]:
+        return [hook for hook in self._hooks[name] if hook.phase == phase.name]
+
+    @torch.no_grad()
+    def _partition(self, step: Step, phase: Phase, stepped: list[Parameter]) -> None:
+        hooks = self._firing("partition_parameters", phase)
+        if not hooks:
+            return
+        by_name = {parameter.name: parameter for parameter in stepped}
+        for parameter in stepped:
+            parameter.active = True
+        for hook in hooks:
+            for name, active in hook(step=step, parameters=stepped).items():
+                if name not in by_name:
+                    raise hook.fault(str(unknown("parameter", name, by_name)))
+                parameter = by_name[name]
+                shape = parameter.value.shape
+                if isinstance(active, Tensor) and (active.shape, active.dtype) != (
+                    shape,
+                    torch.bool,
+                ):
+                    raise hook.fault(f"the mask of {name} must be bool, of shape {tuple(shape)}")
+                if parameter.active is True or active is False:
+                    parameter.active = active
+                elif parameter.active is not False and active is not True:
+                    parameter.active = parameter.active & active
+        if not self._firing("update_rule", phase):
+            for parameter in stepped:
+                parameter.value.requires_grad = parameter.active is not False
+
+    def _losses(self, step: Step, phase: Phase) -> dict[str, Tensor]:
+        terms: dict[str, Tensor] = {}
+        for hook in self._firing("losses", phase):
+            given = hook(step=step)
+            if not isinstance(given, Mapping):
+                raise hook.fault("must return a dict of named scalar tensors")
+            for name, term in given.items():
+                if not isinstance(term, Tensor) or term.ndim:
+                    found = tuple(term.shape) if isinstance(term, Tensor) else type(term).__name__
+                    raise hook.fault(f"the term {name} must be a scalar tensor, not {found}")
+                if name in terms:
+                    raise hook.fault(f"another plugin also gives a term called {name}")
+                terms[name] = term
+                self.term_owners[name] = hook.plugin
+        return terms
+
+    def _update(
+        self, step: Step, phase: Phase, stepped: list[Parameter], terms: dict[str, Tensor]
+    ) -> bool:
+        learning = [term for term in terms.values() if term.requires_grad]
+        if not learning:
+            return False
+        torch.autograd.backward(learning)
+        moved = [parameter for parameter in stepped if parameter.value.grad is not None]
+        with torch.no_grad():
+            if rules := self._firing("update_rule", phase):
+                rules[0](step=step, parameters=moved)
+            else:
+                self.optimizer.step(moved)
+        for parameter in moved:
+            parameter.value.grad = None
+        return True
+
+
+class Totals:
+    """An epoch's running means. They stay on the device until they are read."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, dict[str, tuple[Tensor, int]]] = {"losses": {}, "figures": {}}
+
+    def add(self, kind: str, values: Mapping[str, Tensor]) -> None:
+        sums = self._sums[kind]
+        for name, value in values.items():
+            value = torch.as_tensor(value).detach()
+            total, count = sums.get(name, (0, 0))
+            sums[name] = total + value, count + 1
+
+    def means(self, kind: str) -> dict[str, float]:
+        return {name: float(total) / count for name, (total, count) in self._sums[kind].items()}

@@ -1,0 +1,47 @@
+"""The file that an interrupted run resumes from."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sfda_engine.errors import InputError
+from sfda_engine.files import replacing
+
+FORMAT_VERSION = 1
+WORK_PER_SAVE = 30
+"""A save waits until this many times its own duration has gone by, so it costs about 3%."""
+
+
+class Snapshots:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._not_before = 0.0
+
+    @property
+    def due(self) -> bool:
+        return time.perf_counter() >= self._not_before
+
+    def save(self, state: dict[str, Any]) -> None:
+        started = time.perf_counter()
+        try:
+            with replacing(self.path) as file:
+                torch.save({"format_version": FORMAT_VERSION, **state}, file)
+        except RuntimeError as error:  # torch reports a full disk as a broken archive.
+            raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        ended = time.perf_counter()
+        self._not_before = ended + WORK_PER_SAVE * (ended - started)
+
+    def load(self, device: torch.device) -> dict[str, Any] | None:
+        if not self.path.exists():
+            return None
+        try:
+            state = torch.load(self.path, map_location=device, weights_only=True)
+        except Exception as error:  # A damaged archive raises many kinds.
+            raise InputError(
+                f"cannot read {self.path} ({type(error).__name__}). Delete it to start the run over."
+            ) from None
+        if state["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{self.path} was saved by a newer sfda-engine. Upgrade to resume it.")
+        return state

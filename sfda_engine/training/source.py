@@ -1,0 +1,24 @@
+"""Supervised training of the source model, through the same hooks as any method."""
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from sfda_engine.hookspecs import hookimpl
+from sfda_engine.training.stage import Setup, Stage
+from sfda_engine.training.step import Step
+
+LABEL_SMOOTHING = 0.1
+
+
+class SourceTraining:
+    @hookimpl
+    def stages(self, setup: Setup) -> list[Stage]:
+        return [setup.source_stage(validate_source=True)]
+
+    @hookimpl
+    def losses(self, step: Step) -> dict[str, Tensor]:
+        batch = step.batch("source")
+        logits = step.forward(batch.inputs).logits
+        return {
+            "supervised": F.cross_entropy(logits, batch.labels, label_smoothing=LABEL_SMOOTHING)
+        }

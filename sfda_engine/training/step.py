@@ -1,0 +1,117 @@
+"""What hooks see within an iteration."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from sfda_engine.model.network import Outputs
+from sfda_engine.training.context import PseudoLabels
+from sfda_engine.training.passes import Passes
+from sfda_engine.training.stage import Setup, Stage
+
+Mode = Literal["train", "paused", "eval"]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Attributes:
+    rows: (n,) positions in the set.
+    views: Normalised images, or the backbone's (n, width) features at `--depth head`.
+    """
+
+    rows: Tensor
+    views: tuple[Tensor, ...]
+    known_labels: Tensor | None
+
+    @property
+    def inputs(self) -> Tensor:
+        return self.views[0]
+
+    @property
+    def labels(self) -> Tensor:
+        if self.known_labels is None:
+            raise ValueError("this stream has no labels")
+        return self.known_labels
+
+
+@dataclass(frozen=True)
+class Forward(Outputs):
+    """A batch's outputs, with the backbone's (n, width) as well."""
+
+    backbone: Tensor
+
+
+@dataclass
+class Step:
+    """One iteration.
+
+    Attributes:
+        index: How many of the stage's `total` steps are done.
+        modules: The stage's extra modules.
+        figures: Where a hook may put scalars to be logged as their mean over the epoch.
+    """
+
+    setup: Setup
+    stage: Stage
+    epoch: int
+    index: int
+    total: int
+    modules: Mapping[str, nn.Module]
+    figures: dict[str, Tensor]
+    _batches: Mapping[str, Batch]
+    _labels: PseudoLabels | None
+    _passes: Passes
+    _shared: dict[tuple[int, Mode, bool], tuple[Tensor, Forward]]
+
+    @property
+    def progress(self) -> float:
+        """The share of the stage that is done, from 0 to just under 1."""
+        return self.index / self.total
+
+    def batch(self, stream: str = "target") -> Batch:
+        return self._batches[stream]
+
+    @property
+    def pseudo_labels(self) -> PseudoLabels:
+        """This epoch's labels for the batch of the `target` stream."""
+        assert self._labels is not None
+        rows = self.batch().rows
+        return PseudoLabels(self._labels.probabilities[rows], self._labels.weights[rows])
+
+    def forward(self, inputs: Tensor | None = None, mode: Mode = "train") -> Forward:
+        """Run the network on `inputs`, by default the target batch.
+
+        Plugins that ask for the same tensor share one pass, until the next update.
+
+        Args:
+            mode: `train` is the phase's own modes. `paused` is those, with BatchNorm's running
+                statistics left as they are. `eval` is eval mode throughout.
+        """
+        inputs = self.batch().inputs if inputs is None else inputs
+        key = (id(inputs), mode, torch.is_grad_enabled())
+        if key not in self._shared:
+            network = self._passes.network
+            with _in_mode(network, mode):
+                encoded = self._passes.backbone(inputs)
+                features = network.neck(encoded)
+                # Holding `inputs` keeps its id from being reused.
+                self._shared[key] = inputs, Forward(features, network.classifier(features), encoded)
+        return self._shared[key][1]
+
+
+@contextmanager
+def _in_mode(network: nn.Module, mode: Mode) -> Iterator[None]:
+    flag = "training" if mode == "eval" else "track_running_stats"
+    layers = () if mode == "train" else network.modules()
+    switched = [layer for layer in layers if layer.training and vars(layer).get(flag)]
+    try:
+        for layer in switched:
+            setattr(layer, flag, False)
+        yield
+    finally:
+        for layer in switched:
+            setattr(layer, flag, True)
