@@ -92,6 +92,7 @@ def _run(options: Options, folder: RunFolder, resuming: bool, reporter: Reporter
     resolved = jobs[0].resolved() if len(jobs) == 1 else config.model_dump() | options.asked
     if not resuming:
         folder.create({"format_version": CONFIG_VERSION, **resolved})
+    planned = time.perf_counter()
     with folder.locked():
         try:
             loaded = [job.load() for job in jobs]
@@ -100,10 +101,12 @@ def _run(options: Options, folder: RunFolder, resuming: bool, reporter: Reporter
                 folder.abandon()
             raise
         folder.check_inputs([each.fingerprints() for each in loaded])
-        seconds = {"prepare": time.perf_counter() - started}
+        seconds = {"setup": planned - started, "read": time.perf_counter() - planned}
 
         places = [folder] if len(jobs) == 1 else [folder.member(i) for i in range(len(jobs))]
-        found = [job.train(*given) for job, *given in zip(jobs, loaded, places, strict=True)]
+        found = [
+            job.train(data, place) for job, data, place in zip(jobs, loaded, places, strict=True)
+        ]
         model, skipped = jobs[0].model, [entry for each in loaded for entry in each.skipped]
         if len(jobs) > 1:
             for job, data, place, findings in zip(jobs, loaded, places, found, strict=True):

@@ -103,7 +103,7 @@ class Job:
             origin = config.classes if isinstance(config.classes, str) else "the class list"
             raise InputError(
                 f"the checkpoint predicts {count} classes, but {origin} names {len(named)}.\nGive "
-                f"--classes the checkpoint's {count} names, one a line, in the order of its outputs."
+                f"--classes its {count} names, one a line, in the order of its outputs."
             )
         own = imported.classes
         if named and own and named != own and set(named) == set(own):
@@ -143,9 +143,9 @@ class Job:
         for stage in (planned.stage for planned in self._plan):
             if stage.name == SOURCE and stage.head:
                 network.replace_head(stage.head)
-            elif stage.name != SOURCE and stage.depth == "head" and "neck" in stage.trains:
-                if not network.architecture.head.neck:
-                    network.add_adapter()
+            adapts_head = stage.name != SOURCE and stage.depth == "head" and "neck" in stage.trains
+            if adapts_head and not network.architecture.head.neck:
+                network.add_adapter()
 
     def resolved(self) -> dict[str, Any]:
         """Every option and setting, as a config file holds them."""

@@ -52,7 +52,7 @@ class Config(Settings):
     source_predictions: str | None = None
     target: str | None = None
     labeled_target: str | None = None
-    shots: int | None = Field(None, ge=1)
+    shots: int | None = Field(default=None, ge=1)
     eval: str | None = None
     data_root: str | None = None
     open_set: bool = False
@@ -164,7 +164,7 @@ def _flatten(
         path = folder / Path(value).expanduser()
         return os.path.abspath(path) if path.exists() else os.fspath(value)  # noqa: PTH100
 
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in given.items():
         if value is None or name == "set":
             continue
@@ -185,7 +185,7 @@ def _assignments(given: Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
         if malformed := [key for key, equals, _ in pairs if not equals]:
             raise InputError(f"--set {malformed[0]} has no value. Write --set NAME.setting=value.")
         given = {key.strip(): value.strip() for key, _, value in pairs}
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in given.items():
         if isinstance(value, Mapping):
             flat |= {f"{key}.{inner}": each for inner, each in value.items()}

@@ -128,7 +128,7 @@ class RunData:
             drawn = _draw_shots(truth, self._shots, len(self._classes), seed)
             target = domains["target"]
             domains["labeled_target"] = Domain(target.bank, target.rows[drawn], truth[drawn])
-        scored = {
+        scored: dict[str, Scored] = {
             role: Scored(domains[role], _unseen(domains[role], truths[role], domains))
             for role in ("target", "eval")
             if role in domains

@@ -124,7 +124,7 @@ class Domain:
         return Domain(self.bank, self.rows[chosen], labels)
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.bank.digests[self.rows].numpy())
+        digest = hashlib.sha256(self.bank.digests[self.rows].numpy().tobytes())
         if self.labels is not None:
-            digest.update(self.labels.contiguous().numpy())
+            digest.update(self.labels.contiguous().numpy().tobytes())
         return digest.hexdigest()

@@ -23,7 +23,7 @@ class Preprocessing(Settings):
     channels: Literal[1, 3] = 3
     mean: tuple[float, ...]
     std: tuple[Annotated[float, Field(gt=0)], ...]
-    crop: float = Field(1.0, ge=0.25, le=1)
+    crop: float = Field(default=1.0, ge=0.25, le=1)
     resize: Literal["squash", "shorter"] = "squash"
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
     flip: bool = False

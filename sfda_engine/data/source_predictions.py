@@ -39,7 +39,7 @@ def read_source_predictions(path: Path) -> SourcePredictions:
     header = table[starts[0]][1]
     classes = read_classes(header[1:])
     rows: dict[str, int] = {}
-    values = []
+    values: list[Tensor] = []
     for line, (name, *cells) in (row for row in table[starts[0] :] if row[1] != header):
         try:
             numbers = [float(cell.replace(",", ".")) for cell in cells if cell]

@@ -158,7 +158,7 @@ def backbone_stages(backbone: nn.Module) -> list[list[nn.Parameter]]:
         from timm.models import group_parameters
 
         matcher = backbone.group_matcher(coarse=True)  # type: ignore[operator]
-        stages = list(group_parameters(backbone, matcher, output_values=True).values())
+        stages = list(group_parameters(backbone, matcher, return_values=True).values())
     else:
         stages = _children_as_stages(backbone, sum(p.numel() for p in backbone.parameters()))
     merged: list[list[nn.Parameter]] = []

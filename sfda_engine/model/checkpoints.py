@@ -36,7 +36,7 @@ class Checkpoint:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     content = _read(path)
-    arguments = {}
+    arguments: dict[str, Any] = {}
     if isinstance(content, Mapping):
         for name in _ARGUMENT_ENTRIES:
             saved = getattr(content.get(name), "__dict__", None) or content.get(name)
@@ -92,7 +92,7 @@ def _harmless_types() -> list[Any]:
     ]
 
 
-def _read(path: Path) -> object:
+def _read(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)

@@ -36,7 +36,7 @@ def export(
     overwrite: bool = False,
     module: nn.Module | None = None,
 ) -> Path:
-    """Write a run's model to `out` as a `state-dict` or as `onnx`. For `module`, see `load_model`."""
+    """Write a run's model to `out`, as `state-dict` or `onnx`. `module` is `load_model`'s."""
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
     out = Path(out)

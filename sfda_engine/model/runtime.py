@@ -49,7 +49,7 @@ class Runtime:
     def place(self, network: Network) -> None:
         network.to(self.device)
         if network.architecture.backbone != CUSTOM:  # Users' code may `view` its activations.
-            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            network.to(memory_format=torch.channels_last)
 
     def inputs(self, pixels: Tensor, augment: Augment = "none") -> Tensor:
         if self.device.type == "cuda":

@@ -125,7 +125,7 @@ class Recorder:
         found = self._found
         if outcome.verdict != "adapted":
             found.after = self._logits(outcome.target)
-        found.features = outcome.target and outcome.target.features.cpu()
+        found.features = outcome.target.features.cpu() if outcome.target else None
         found.verdict, found.reason = outcome.verdict, outcome.reason
         found.source_accuracy = outcome.source_accuracy
         self._charge("scoring")

@@ -1,4 +1,4 @@
-"""`report.html`: one self-contained page. This file gathers its figures; the template draws them."""
+"""`report.html`: this file gathers the page's figures, and the template draws them."""
 
 import base64
 import io

@@ -12,6 +12,8 @@ from torch.optim.adam import adam
 from sfda_engine.functional import sgd_step
 from sfda_engine.training.stage import Stage
 
+Kind = Literal["weight", "norm", "other"]
+
 _WEIGHTED = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.MultiheadAttention
 _WEIGHT_NAMES = ("weight", "in_proj_weight", "parametrizations.weight.original1")
 
@@ -31,7 +33,7 @@ class Parameter:
 
     name: str
     part: str
-    role: Literal["weight", "norm", "other"]
+    role: Kind
     value: nn.Parameter
     rate: float
     momentum: float
@@ -40,7 +42,7 @@ class Parameter:
 
 
 def describe_parameters(part: str, module: nn.Module, stage: Stage) -> Iterator[Parameter]:
-    roles: dict[int, Literal["weight", "norm"]] = {}
+    roles: dict[int, Kind] = {}
     for layer in module.modules():
         if isinstance(layer, _WEIGHTED):
             roles |= {id(v): "weight" for k, v in layer.named_parameters() if k in _WEIGHT_NAMES}

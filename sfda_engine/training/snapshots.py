@@ -40,7 +40,7 @@ class Snapshots:
             state = torch.load(self.path, map_location=device, weights_only=True)
         except Exception as error:  # A damaged archive raises many kinds.
             raise InputError(
-                f"cannot read {self.path} ({type(error).__name__}). Delete it to start the run over."
+                f"cannot read {self.path} ({type(error).__name__}). Delete it to start over."
             ) from None
         if state["format_version"] > FORMAT_VERSION:
             raise InputError(f"{self.path} was saved by a newer sfda-engine. Upgrade to resume it.")

@@ -31,8 +31,8 @@ class Stream(Settings):
     model_config = ConfigDict(arbitrary_types_allowed=True)
 
     data: Role
-    scale: float = Field(1.0, gt=0)
-    views: int = Field(1, ge=1)
+    scale: float = Field(default=1.0, gt=0)
+    views: int = Field(default=1, ge=1)
     full_batches: bool = False
     rows: Tensor | None = None
     labels: Tensor | None = None
@@ -48,7 +48,7 @@ class Phase(Settings):
     """
 
     name: str = MAIN
-    repeats: int = Field(1, ge=1)
+    repeats: int = Field(default=1, ge=1)
     steps: tuple[str, ...] | None = None
     eval_mode: tuple[str, ...] = ()
 
@@ -57,24 +57,37 @@ class Recipe(Settings):
     """What `--set STAGE.key=value` may change."""
 
     epochs: int = Field(ge=0, description="Passes over the longest stream.")
-    steps_per_epoch: int | None = Field(None, ge=1, description="A fixed length for an epoch.")
-    batch_size: int = Field(64, ge=2, description="Images in a batch.")
-    optimizer: Literal["nesterov", "sgd", "adam"] = Field("nesterov", description="The update.")
-    learning_rate: float = Field(0.01, gt=0, description="The starting rate after the backbone.")
+    steps_per_epoch: int | None = Field(
+        default=None, ge=1, description="A fixed length for an epoch."
+    )
+    batch_size: int = Field(default=64, ge=2, description="Images in a batch.")
+    optimizer: Literal["nesterov", "sgd", "adam"] = Field(
+        default="nesterov", description="The update."
+    )
+    learning_rate: float = Field(
+        default=0.01, gt=0, description="The starting rate after the backbone."
+    )
     backbone_rate: float | None = Field(
-        None,
+        default=None,
         ge=0,
         description="The backbone's rate, as a share of that: 0.1 if pretrained, or else 1.",
     )
-    momentum: Momentum = Field(0.9, description="SGD's momentum, or Adam's first beta.")
-    backbone_momentum: Momentum | None = Field(None, description="If the backbone's differs.")
-    weight_decay: float = Field(1e-3, ge=0, description="L2 decay on every trained tensor.")
-    rate_decay: float = Field(10, ge=0, description="a in the rate's factor (1 + a·t)^−0.75.")
+    momentum: Momentum = Field(default=0.9, description="SGD's momentum, or Adam's first beta.")
+    backbone_momentum: Momentum | None = Field(
+        default=None, description="If the backbone's differs."
+    )
+    weight_decay: float = Field(default=1e-3, ge=0, description="L2 decay on every trained tensor.")
+    rate_decay: float = Field(
+        default=10, ge=0, description="a in the rate's factor (1 + a·t)^−0.75."
+    )
     decay_steps: int | None = Field(
-        None, ge=1, description="The steps over which t goes from 0 to 1, if not the stage's."
+        default=None,
+        ge=1,
+        description="The steps over which t goes from 0 to 1, if not the stage's.",
     )
     augment: Augment = Field(
-        "crop", description="Random crops and flips, those with small shifts and turns, or none."
+        default="crop",
+        description="Random crops and flips, those with small shifts and turns, or none.",
     )
 
     def rate_factor(self, completed: int, total: int) -> float:

@@ -9,18 +9,20 @@ from sfda_engine import Manifest, Settings
 
 class DipeSettings(Settings):
     passive_share: float = Field(
-        0.5, ge=0, lt=1, description="d: the share of weights that start out passive."
+        default=0.5, ge=0, lt=1, description="d: the share of weights that start out passive."
     )
     threshold: Literal["global", "per_tensor"] = Field(
-        "global", description="Rank all weights together, or each tensor's apart."
+        default="global", description="Rank all weights together, or each tensor's apart."
     )
-    entropy_weight: float = Field(1.0, ge=0, description="Of each prediction's entropy.")
-    diversity_weight: float = Field(1.0, ge=0, description="Of the batch's diversity.")
+    entropy_weight: float = Field(default=1.0, ge=0, description="Of each prediction's entropy.")
+    diversity_weight: float = Field(default=1.0, ge=0, description="Of the batch's diversity.")
     second_classifier_weight: float = Field(
-        0.3, ge=0, description="γ: of the trainable classifier's information loss."
+        default=0.3, ge=0, description="γ: of the trainable classifier's information loss."
     )
-    pseudo_label_weight: float = Field(0.3, ge=0, description="β: of the corrected labels' loss.")
-    neighbours: int = Field(4, ge=0, description="n: how many vote on a label; 0 for none.")
+    pseudo_label_weight: float = Field(
+        default=0.3, ge=0, description="β: of the corrected labels' loss."
+    )
+    neighbours: int = Field(default=4, ge=0, description="n: how many vote on a label; 0 for none.")
 
 
 _PHOTOS = {"adapt.epochs": 15}

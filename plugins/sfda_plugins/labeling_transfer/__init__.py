@@ -8,12 +8,14 @@ from sfda_engine import Manifest, Settings
 
 
 class LabelingTransferSettings(Settings):
-    mix_strength: float = Field(0.75, gt=0, description="α: mixing shares follow Beta(α, α).")
+    mix_strength: float = Field(
+        default=0.75, gt=0, description="α: mixing shares follow Beta(α, α)."
+    )
     unlabeled_weight: float = Field(
-        100.0, ge=0, description="The final weight of the unconfident images' loss."
+        default=100.0, ge=0, description="The final weight of the unconfident images' loss."
     )
     new_classifier: bool = Field(
-        False, description="Start the classifier afresh, as the paper does."
+        default=False, description="Start the classifier afresh, as the paper does."
     )
 
 

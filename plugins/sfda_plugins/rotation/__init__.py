@@ -6,7 +6,9 @@ from sfda_engine import Manifest, Settings
 
 
 class RotationSettings(Settings):
-    weight: float = Field(0.6, ge=0, description="γ2: of the rotation loss in the adapt stage.")
+    weight: float = Field(
+        default=0.6, ge=0, description="γ2: of the rotation loss in the adapt stage."
+    )
 
 
 _PAPER = {"rotation-warmup.epochs": 15}

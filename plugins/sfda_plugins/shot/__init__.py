@@ -9,16 +9,24 @@ from sfda_engine import Manifest, Settings
 
 
 class ShotSettings(Settings):
-    entropy_weight: float = Field(1.0, ge=0, description="Of each prediction's entropy.")
-    diversity_weight: float = Field(1.0, ge=0, description="β: of the batch's diversity.")
-    pseudo_label_weight: float = Field(0.3, ge=0, description="γ1: of the centroid labels' loss.")
-    pseudo_label_delay: int = Field(0, ge=0, description="Epochs before that loss starts.")
-    min_class_size: int = Field(0, ge=0, description="T_c: a class needs more images than this.")
-    labeled_weight: float = Field(1.0, ge=0, description="Of the labelled target images' loss.")
+    entropy_weight: float = Field(default=1.0, ge=0, description="Of each prediction's entropy.")
+    diversity_weight: float = Field(default=1.0, ge=0, description="β: of the batch's diversity.")
+    pseudo_label_weight: float = Field(
+        default=0.3, ge=0, description="γ1: of the centroid labels' loss."
+    )
+    pseudo_label_delay: int = Field(default=0, ge=0, description="Epochs before that loss starts.")
+    min_class_size: int = Field(
+        default=0, ge=0, description="T_c: a class needs more images than this."
+    )
+    labeled_weight: float = Field(
+        default=1.0, ge=0, description="Of the labelled target images' loss."
+    )
 
 
 class ShotImSettings(ShotSettings):
-    pseudo_label_weight: float = Field(0.0, ge=0, description="γ1: of the centroid labels' loss.")
+    pseudo_label_weight: float = Field(
+        default=0.0, ge=0, description="γ1: of the centroid labels' loss."
+    )
 
 
 _PHOTOS = {"adapt.epochs": 15}
