@@ -8,6 +8,8 @@ from typing import BinaryIO
 
 from sfda_engine.errors import InputError
 
+PathLike = str | os.PathLike[str]
+
 
 def read_text(path: Path) -> str:
     try:

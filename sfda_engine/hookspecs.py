@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 import pluggy
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from torch import Tensor, nn
 
     from sfda_engine.training.context import Context, PseudoLabels
@@ -105,6 +107,13 @@ class Hooks(Protocol):
     @hookspec
     def after_epoch(self, context: Context) -> Mapping[str, float] | None:
         """Look at an epoch after its eval pass. Return figures for its line of metrics."""
+
+    @hookspec
+    def log(self, record: Mapping[str, Any], folder: Path) -> None:
+        """Take an epoch's line of metrics, from any stage, less the figures that rest on labels.
+
+        `folder` is the run's. Of several processes, only the one that writes calls this.
+        """
 
     @hookspec
     def state(self) -> dict[str, Any]:

@@ -30,6 +30,7 @@ def plain_console(*, stderr: bool = False, quiet: bool = False) -> Console:
 
 class Reporter:
     def __init__(self, quiet: bool = False) -> None:
+        self.quiet = quiet
         self._console = plain_console(stderr=True, quiet=quiet)
         self._results = plain_console(quiet=quiet)
 

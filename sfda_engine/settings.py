@@ -14,7 +14,7 @@ class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True, defer_build=True)
 
 
-def _depth(value: object) -> object:
+def checked_depth(value: object) -> object:
     if value in ("head", "all"):
         return value
     if str(value).isdecimal() and int(str(value)) > 0:
@@ -22,7 +22,7 @@ def _depth(value: object) -> object:
     raise ValueError("give head, all, or how many of the backbone's last stages to train")
 
 
-Depth = Annotated[Literal["head", "all"] | int, BeforeValidator(_depth)]
+Depth = Annotated[Literal["head", "all"] | int, BeforeValidator(checked_depth)]
 
 S = TypeVar("S", bound=Settings)
 

@@ -1,25 +1,28 @@
 """`adapt` and `train_source`: from options to a finished run folder."""
 
+import math
 import os
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
+from sfda_engine import ranks
 from sfda_engine.api.job import Job, check_alike
 from sfda_engine.api.options import CONFIG_VERSION, Options
+from sfda_engine.api.processes import in_processes
 from sfda_engine.api.request import Request, request
 from sfda_engine.errors import InputError
+from sfda_engine.files import PathLike
 from sfda_engine.model.network import Model
 from sfda_engine.plugin.selection import needs
 from sfda_engine.progress import Reporter
-from sfda_engine.results.conclusion import conclude
-from sfda_engine.results.folder import RunFolder
-from sfda_engine.results.recorder import merge
+from sfda_engine.results.conclusion import Conclusion
+from sfda_engine.results.recorder import Findings, merge
 from sfda_engine.results.summary import Result
 from sfda_engine.results.tables import show_result
 from sfda_engine.training.sampling import own_randomness
-
-PathLike = str | os.PathLike[str]
 
 
 def adapt(
@@ -60,26 +63,75 @@ def train_source(
 
 
 def execute(asked: Request, reporter: Reporter) -> Result:
-    folder, options = asked.folder, asked.options
+    folder, config = asked.folder, asked.options.config
     if folder.is_finished:
         reporter.say(f"{folder.path} is already finished.")
         result = Result.load(folder.path)
+    elif config.devices > 1 and "WORLD_SIZE" not in os.environ:
+        in_processes(config.devices, config.device, _as_rank, asked.again(), reporter.quiet)
+        result = Result.load(folder.path)
     else:
-        with own_randomness():
-            result = _run(options, folder, asked.resuming, reporter)
+        with ranks.joined(config.device), own_randomness():
+            reporter = reporter if ranks.leads() else Reporter(quiet=True)
+            result = _run(asked, reporter)
     show_result(result, reporter)
     return result
 
 
-def _run(options: Options, folder: RunFolder, resuming: bool, reporter: Reporter) -> Result:
-    started = time.perf_counter()
-    config = options.config
+def _as_rank(asked: Callable[[], Request], quiet: bool) -> None:
+    _run(asked(), Reporter(quiet or not ranks.leads()))
+
+
+def _run(asked: Request, reporter: Reporter) -> Result:
+    options, config, started = asked.options, asked.options.config, time.perf_counter()
+    # This also holds the leader back until every process has seen that the folder is unused.
+    folder = replace(ranks.from_leader(asked.folder), writes=ranks.leads())
+    jobs = _jobs(options, reporter)
+    # The members' recipes follow their own sources' sizes, so an ensemble pins none.
+    resolved = jobs[0].resolved() if len(jobs) == 1 else config.model_dump() | options.asked
+    if not asked.resuming:
+        folder.create({"format_version": CONFIG_VERSION, **resolved})
+    planned = time.perf_counter()
+    with folder.locked():
+        try:
+            loaded = [job.load() for job in jobs]
+        except InputError:
+            if not asked.resuming:
+                folder.abandon()
+            raise
+        folder.check_inputs([each.fingerprints() for each in loaded])
+        seconds = {"setup": planned - started, "read": time.perf_counter() - planned}
+
+        places = [folder] if len(jobs) == 1 else [folder.member(i) for i in range(len(jobs))]
+        found: list[Findings] = []
+        for job, data, place in zip(jobs, loaded, places, strict=True):
+            left = asked.started + (config.budget or math.inf) - time.time()
+            found.append(job.train(data, place, time.time() + left / (len(jobs) - len(found))))
+        result = None
+        if folder.writes:
+            ending = Conclusion(config.open_set, config.guide, config.report, asked.scores_only)
+            model, skipped = jobs[0].model, [entry for each in loaded for entry in each.skipped]
+            if len(jobs) > 1:
+                for job, data, place, own in zip(jobs, loaded, places, found, strict=True):
+                    ending.write(place, job.model, own, data.scored, data.skipped, {})
+                networks = [job.model.networks[0] for job in jobs]
+                model = Model(networks, model.classes, model.preprocessing)
+                skipped = list({tuple(entry.values()): entry for entry in skipped}.values())
+            result = ending.write(folder, model, merge(found), loaded[0].scored, skipped, seconds)
+            folder.tidy()
+    result = ranks.from_leader(result)
+    assert result is not None
+    return result
+
+
+def _jobs(options: Options, reporter: Reporter) -> list[Job]:
+    """One for each source model."""
+    config, sources = options.config, options.config.source
     if config.is_demo:
         reporter.say(
             "No data was given, so this is the built-in demo: from printed digits, drawn just "
             "now, to real handwritten ones."
         )
-    sources = config.source
     if config.checkpoint and sources and not needs(options.selections, "source"):
         reporter.say("The checkpoint is trained and no plugin needs --source, so it is not read.")
         sources = []
@@ -87,35 +139,5 @@ def _run(options: Options, folder: RunFolder, resuming: bool, reporter: Reporter
     jobs = [Job(options, checkpoint, source, reporter) for checkpoint, source in pairs]
     check_alike(jobs)
     for job in jobs:
-        job.show_plan()
-    # The members' recipes follow their own sources' sizes, so an ensemble pins none.
-    resolved = jobs[0].resolved() if len(jobs) == 1 else config.model_dump() | options.asked
-    if not resuming:
-        folder.create({"format_version": CONFIG_VERSION, **resolved})
-    planned = time.perf_counter()
-    with folder.locked():
-        try:
-            loaded = [job.load() for job in jobs]
-        except InputError:
-            if not resuming:
-                folder.abandon()
-            raise
-        folder.check_inputs([each.fingerprints() for each in loaded])
-        seconds = {"setup": planned - started, "read": time.perf_counter() - planned}
-
-        places = [folder] if len(jobs) == 1 else [folder.member(i) for i in range(len(jobs))]
-        found = [
-            job.train(data, place) for job, data, place in zip(jobs, loaded, places, strict=True)
-        ]
-        model, skipped = jobs[0].model, [entry for each in loaded for entry in each.skipped]
-        if len(jobs) > 1:
-            for job, data, place, findings in zip(jobs, loaded, places, found, strict=True):
-                conclude(place, job.model, findings, data.scored, data.skipped, {}, config.open_set)
-            networks = [job.model.networks[0] for job in jobs]
-            model = Model(networks, model.classes, model.preprocessing)
-            skipped = [entry for i, entry in enumerate(skipped) if entry not in skipped[:i]]
-        result = conclude(
-            folder, model, merge(found), loaded[0].scored, skipped, seconds, config.open_set
-        )
-        folder.tidy()
-    return result
+        job.announce()
+    return jobs

@@ -1,6 +1,5 @@
 """`predict` and `evaluate`: a saved model on any images, in bounded memory."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,15 +12,13 @@ from sfda_engine.data.decoding import report_skipped, scan
 from sfda_engine.data.images import Images
 from sfda_engine.data.sources import ImageSource, open_images
 from sfda_engine.errors import InputError, some
-from sfda_engine.files import check_new_file
+from sfda_engine.files import PathLike, check_new_file
 from sfda_engine.model.network import Decisions, Model, combine, decide
 from sfda_engine.model.runtime import Runtime
 from sfda_engine.model.storage import load_model
 from sfda_engine.progress import Reporter
 from sfda_engine.results.predictions import Predictions
 from sfda_engine.results.scores import accuracy, class_accuracies, mean_class_accuracy
-
-PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)

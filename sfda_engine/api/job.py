@@ -1,49 +1,40 @@
 """One network's run: checked and planned when it is built, and trained when asked."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from sfda_engine.api.options import DEFAULT_BACKBONE, IMAGE_OPTIONS, Options, Sections
+import torch
+from torch import Tensor
+
+from sfda_engine import ranks
+from sfda_engine.api.options import IMAGE_OPTIONS, Options
+from sfda_engine.api.recipe import RunRecipe
 from sfda_engine.api.run_data import Loaded, RunData, list_sets
-from sfda_engine.data.bank import Domain
-from sfda_engine.data.classes import UNKNOWN, classes_of, read_classes
-from sfda_engine.data.images import Images
+from sfda_engine.api.starting_point import starting_point
+from sfda_engine.data.bank import Bank, Domain
+from sfda_engine.data.shares import read_shares
 from sfda_engine.data.source_predictions import read_source_predictions
-from sfda_engine.errors import InputError, some, unknown
+from sfda_engine.errors import InputError, some
 from sfda_engine.hookspecs import SOURCE
 from sfda_engine.model.digit_nets import DIGIT_NETS
-from sfda_engine.model.importing import Imported, import_network, new_network
+from sfda_engine.model.guides import load_guide
 from sfda_engine.model.network import Model
 from sfda_engine.model.runtime import Runtime
-from sfda_engine.plugin.composition import Composition
-from sfda_engine.progress import Reporter
+from sfda_engine.plugin.selection import needs
+from sfda_engine.progress import Reporter, duration
 from sfda_engine.results.folder import RunFolder
 from sfda_engine.results.recorder import Findings, Recorder
 from sfda_engine.results.tables import plan_table
-from sfda_engine.settings import Settings, validated
-from sfda_engine.training.estimate import estimate_seconds
+from sfda_engine.training.budget import Budget
+from sfda_engine.training.estimate import Costs, seconds_per_image
 from sfda_engine.training.loop import Trainer
 from sfda_engine.training.passes import Passes
-from sfda_engine.training.planning import Planned, plan_stages
 from sfda_engine.training.sampling import seed_everything
-from sfda_engine.training.source import SourceTraining
-from sfda_engine.training.stage import Recipe, Setup
-
-
-def plugin_settings(options: Options) -> dict[str, Settings]:
-    """Each plugin's settings. A stage may share its name, and so its section."""
-    settings = {}
-    for selection in options.selections:
-        kind, section = selection.manifest.settings, options.sections.get(selection.name, {})
-        own = {
-            k: v
-            for k, v in section.items()
-            if k in kind.model_fields or k not in Recipe.model_fields
-        }
-        settings[selection.name] = validated(kind, own, selection.name)
-    return settings
+from sfda_engine.training.stage import Setup
 
 
 class Job:
@@ -51,162 +42,143 @@ class Job:
         self, options: Options, checkpoint: str | None, source: str | None, reporter: Reporter
     ) -> None:
         config = options.config
-        self._options, self._reporter = options, reporter
-        self._settings = plugin_settings(options)
-        self._composition = Composition(options.selections, self._settings)
-        self._composition.add(SOURCE, SourceTraining())
+        self._options, self._reporter, self._recipe = options, reporter, RunRecipe(options)
         sets = list_sets(options, source)
         given = config.source_predictions
         self._predictions = read_source_predictions(Path(given)) if given else None
 
         seed_everything(config.seed, "network")
-        self._imported, classes = self._network_and_classes(checkpoint, sets)
+        self._imported, classes = starting_point(
+            options, checkpoint, sets.get("source"), self._predictions and self._predictions.classes
+        )
         network, preprocessing = self._imported.network, self._imported.preprocessing
-        if config.open_set and UNKNOWN in classes:
-            raise InputError(
-                f"--open-set adds the label {UNKNOWN!r}, but the model has that class."
-            )
         self.model = Model([network], classes, preprocessing)
-        self._data = RunData(sets, classes, config.open_set, config.shots)
-        sizes = self._data.sizes()
+        self._data = RunData(sets, self.model, config.open_set, config.shots, reporter)
+        self._prior = _given_prior(config.class_prior, classes)
+        sizes, small = self._data.sizes(), network.architecture.backbone in DIGIT_NETS
+        # A digit net is cheap, and its frozen features are good for nothing but its source.
+        first = "all" if small or needs(options.selections, "pixels") else "head"
         self._setup = Setup(
             classes=len(classes),
             sizes=sizes | ({"source": sizes["target"]} if self._predictions else {}),
-            depth=config.depth,
+            depth=first if config.depth == "auto" else config.depth,  # type: ignore[arg-type]
+            deepest="all" if config.depth == "auto" else config.depth,
+            prior_given=self._prior is not None,
             input_shape=preprocessing.input_shape,
-            small_backbone=network.architecture.backbone in DIGIT_NETS,
+            small_backbone=small,
             trained=checkpoint is not None,
             open_set=config.open_set,
         )
-        self._plan = self._planned()
-        self._check_sections()
+        self._plan = self._recipe.plan(self._setup)
         self._shape_head()
         runtime = Runtime.choose(config.device, config.precision, preprocessing)
         runtime.place(network)
         self._passes = Passes(network, runtime, reporter)
-
-    def _network_and_classes(
-        self, checkpoint: str | None, sets: dict[str, Images]
-    ) -> tuple[Imported, list[str]]:
-        config = self._options.config
-        chosen = config.model_dump(include=set(IMAGE_OPTIONS), exclude_none=True)
-        named = read_classes(config.classes) if config.classes else None
-        if checkpoint is None:
-            classes = self._predictions.classes if self._predictions else None
-            classes = classes or named or classes_of(sets["source"])
-            return new_network(config.backbone or DEFAULT_BACKBONE, len(classes), chosen), classes
-        imported = import_network(self._options.value(checkpoint), config.backbone, chosen)
-        count = imported.network.class_count
-        if count < 2:
-            raise InputError("the model has a single output. It needs one for each class.")
-        if named and len(named) != count:
-            origin = config.classes if isinstance(config.classes, str) else "the class list"
-            raise InputError(
-                f"the checkpoint predicts {count} classes, but {origin} names {len(named)}.\nGive "
-                f"--classes its {count} names, one a line, in the order of its outputs."
-            )
-        own = imported.classes
-        if named and own and named != own and set(named) == set(own):
-            raise InputError(
-                f"--classes has the checkpoint's names in another order than its outputs "
-                f"({some(own)}). Leave out --classes."
-            )
-        return imported, named or own or [str(index) for index in range(count)]
-
-    def _planned(self) -> list[Planned]:
-        changes = {
-            section: {key: value for key, value in values.items() if not self._is_own(section, key)}
-            for section, values in self._options.sections.items()
-        }
-        return plan_stages(self._composition, self._setup, changes)
-
-    def _is_own(self, plugin: str, key: str) -> bool:
-        return plugin in self._settings and key in type(self._settings[plugin]).model_fields
-
-    def _check_sections(self) -> None:
-        stages = [planned.stage.name for planned in self._plan]
-        known = [f"{stage}.{key}" for stage in stages for key in Recipe.model_fields]
-        known += [f"{name}.{k}" for name, s in self._settings.items() for k in type(s).model_fields]
-        for section, values in self._options.asked.items():
-            for key in values:
-                if f"{section}.{key}" in known:
-                    continue
-                if key in Recipe.model_fields:
-                    raise InputError(
-                        f"cannot set {section}.{key}: this run has no stage {section!r}. "
-                        f"Its stages are: {some(stages) or 'none'}."
-                    )
-                raise unknown("setting", f"{section}.{key}", known)
+        self._passes.use_features(self._setup.depth == "head")
+        self._guide = None
+        if config.guide:
+            self._guide = load_guide(options.value(config.guide), runtime, config.precision)
+            self._guide_bank = Bank(sets["target"], self._guide.runtime.preprocessing, reporter)
 
     def _shape_head(self) -> None:
         network = self._imported.network
         for stage in (planned.stage for planned in self._plan):
             if stage.name == SOURCE and stage.head:
                 network.replace_head(stage.head)
-            adapts_head = stage.name != SOURCE and stage.depth == "head" and "neck" in stage.trains
-            if adapts_head and not network.architecture.head.neck:
+            only_neck = stage.depth == "head" and {*stage.trains} - {"backbone"} == {"neck"}
+            if only_neck and not network.architecture.head.neck:
                 network.add_adapter()
 
     def resolved(self) -> dict[str, Any]:
         """Every option and setting, as a config file holds them."""
-        sections: Sections = {name: each.model_dump() for name, each in self._settings.items()}
-        for stage in (planned.stage for planned in self._plan):
-            recipe = stage.model_dump(include=set(Recipe.model_fields))
-            sections[stage.name] = sections.get(stage.name, {}) | recipe
         options = self._options.config.model_dump()
         if not self._setup.trained:
             options["backbone"] = self._imported.network.architecture.backbone
         images = self.model.preprocessing.model_dump(include=set(IMAGE_OPTIONS))
-        return options | images | {name: values for name, values in sections.items() if values}
+        return options | images | self._recipe.resolved(self._plan)
 
-    def show_plan(self) -> None:
-        config, runtime = self._options.config, self._passes.runtime
+    @cached_property
+    def _costs(self) -> Costs:
+        if self._reporter.quiet and not self._options.config.budget and ranks.count() == 1:
+            return Costs(self._setup, 0, 0)  # Nobody would read them.
+        return Costs.measure(self._setup, self._imported.network, self._passes.runtime)
+
+    def announce(self) -> None:
+        """Show the plan, and refuse a budget that even the first pass would overrun."""
+        config, encoder, sizes = self._options.config, self._passes.encoder, self._setup.sizes
+        images = self._data.not_encoded(encoder) if encoder else sizes.get("target", 0)
+        first_pass = self._costs.exact * images
+        if guide := self._guide:
+            each = seconds_per_image(guide.network, guide.runtime, exact=False)
+            first_pass += (
+                each * sizes["target"] * (not self._guide_bank.has_features(guide.encoder))
+            )
         numbered = self._setup.trained and not (config.classes or self._imported.classes)
+        hint = " (numbered; --classes names them)" * numbered
         facts = [
             ("model", self._imported.description),
-            ("classes", f"{len(self.model.classes)}: {some(self.model.classes)}"
-             + " (numbered; --classes names them)" * numbered),
+            ("classes", f"{len(self.model.classes)}: {some(self.model.classes)}{hint}"),
             *self._data.describe(),
             ("images", self.model.preprocessing.describe()),
-            ("device", runtime.describe()),
-        ]  # fmt: skip
-        stages = [planned.stage for planned in self._plan]
-        times = estimate_seconds(stages, self._setup, self._imported.network, runtime)
-        self._reporter.say(plan_table(facts, self._plan, *times))
+            *([("guide", f"{config.guide}, for pseudo-labels only")] if guide else []),
+            ("device", self._passes.runtime.describe()),
+        ]
+        seconds = [self._costs.stage(planned.stage) for planned in self._plan]
+        self._reporter.say(plan_table(facts, self._plan, first_pass, seconds, config.budget))
+        if config.budget and ranks.from_leader(first_pass > config.budget):
+            raise InputError(
+                f"one pass over the images takes about {duration(first_pass)}, which is more than "
+                f"--budget ({duration(config.budget)}). Raise it, or give fewer images."
+            )
 
     def load(self) -> Loaded:
-        config = self._options.config
-        self._passes.use_features(config.depth == "head")
-        encoder = self._passes.encoder if config.depth == "head" else None
-        loaded = self._data.load(self.model.preprocessing, encoder, config.seed, self._reporter)
+        loaded = self._data.load(self._passes.encoder, self._options.config.seed)
         if self._predictions:
             target = loaded.domains["target"]
             given = self._predictions.of(loaded.scored["target"].names)
             loaded.domains["source"] = Domain(target.bank, target.rows, given)
+        if self._guide:
+            self._guide_bank.features(self._guide.encoder)
         sizes = {role: len(domain) for role, domain in loaded.domains.items()}
-        self._setup = replace(self._setup, sizes=sizes)
+        self._setup = replace(self._setup, sizes={**self._setup.sizes, **sizes})
         return loaded
 
-    def train(self, loaded: Loaded, folder: RunFolder) -> Findings:
-        config = self._options.config
+    def train(self, loaded: Loaded, folder: RunFolder, deadline: float = math.inf) -> Findings:
+        send, composition = self._passes.runtime.send, self._recipe.composition
+        loggers = composition.hooks("log")
         recorder = Recorder(
-            folder, self.model, self._passes, loaded.scored, self._setup, self._reporter
+            folder, self.model, self._passes, loaded.scored, self._setup, self._reporter, loggers
         )
-        given = loaded.domains["source"].labels if self._predictions else None
-        device = self._passes.runtime.device
         trainer = Trainer(
-            self._plan,
-            self._composition,
-            self._setup,
-            self._passes,
-            loaded.domains,
-            config.seed,
-            recorder,
-            self._reporter,
-            None if given is None else given.clamp_min(1e-12).log().to(device),
+            plan=self._plan,
+            composition=composition,
+            setup=self._setup,
+            passes=self._passes,
+            domains=loaded.domains,
+            seed=self._options.config.seed,
+            budget=Budget(self._costs, deadline),
+            observer=recorder,
+            reporter=self._reporter,
+            given_prior=None if self._prior is None else send(self._prior),
         )
+        if self._predictions and (given := loaded.domains["source"].labels) is not None:
+            trainer.given_logits = send(given.clamp_min(1e-12).log())
+        if self._guide:
+            features = self._guide_bank.features(self._guide.encoder)
+            trainer.guide = send(features[loaded.domains["target"].rows])
         recorder.resume(trainer)
-        return recorder.findings(trainer.run())
+        trainer.run()
+        return recorder.findings(trainer)
+
+
+def _given_prior(option: str, classes: list[str]) -> Tensor | None:
+    if option == "auto":
+        return None
+    if option == "uniform":
+        return torch.full((len(classes),), 1 / len(classes))
+    if not Path(option).is_file():
+        raise InputError(f"--class-prior takes auto, uniform or a file, and there is no {option}.")
+    return read_shares(Path(option), classes)
 
 
 def check_alike(jobs: Sequence[Job]) -> None:

@@ -1,6 +1,7 @@
 """A run's options. Flags beat the config file, which beats the presets."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,27 +13,41 @@ from pydantic import BeforeValidator, Field
 from sfda_engine.api.presets import DEMO, PRESETS
 from sfda_engine.errors import InputError, unknown
 from sfda_engine.files import read_text
-from sfda_engine.plugin.selection import Selection, needs, select
-from sfda_engine.settings import Depth, Settings, validated
+from sfda_engine.plugin.selection import Selection, needs, select, split_choice
+from sfda_engine.settings import Settings, checked_depth, validated
 
-DEFAULT_PLUGIN = "shot"
+DEFAULT_PLUGIN = "auto"
 DEFAULT_BACKBONE = "resnet50"
 CONFIG_VERSION = 1
 
 IMAGE_OPTIONS = ("image_size", "mean", "std", "crop", "resize", "interpolation", "flip")
 _SETS = ("source", "target", "labeled_target", "eval", "source_validation")
 _DATA = (*_SETS, "checkpoint", "source_predictions")
-_PATHS = (*_DATA, "data_root", "classes")
+_PATHS = (*_DATA, "data_root", "classes", "class_prior", "guide")
 _STAGE_FLAGS = ("epochs", "batch_size", "learning_rate")
 _OBJECT = "<Python object"
+_DURATION, _UNITS = r"(\d+(?:\.\d+)?)(h|min|m|s)", {"h": 3600, "m": 60, "s": 1}
 
 
-def _listed(value: object) -> object:
+def _listed(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else [value]
 
 
 def _numbers(value: object) -> object:
     return value.replace(",", " ").split() if isinstance(value, str) else _listed(value)
+
+
+def _any_depth(value: object) -> object:
+    return value if value == "auto" else checked_depth(value)
+
+
+def _seconds(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    text = value.lower().replace(" ", "")
+    if not re.fullmatch(f"({_DURATION})+", text):
+        raise ValueError("give a time with its unit, such as 90s, 10m or 1h30m")
+    return sum(float(n) * _UNITS[unit[0]] for n, unit in re.findall(_DURATION, text))
 
 
 Names = Annotated[list[str], BeforeValidator(_listed), Field(default_factory=list)]
@@ -63,9 +78,14 @@ class Config(Settings):
     resize: str | None = None
     interpolation: str | None = None
     flip: bool | None = None
-    depth: Depth = "all"
+    depth: Annotated[Literal["auto", "head", "all"] | int, BeforeValidator(_any_depth)] = "all"
+    guide: str | None = None
+    class_prior: str = "auto"
+    budget: Annotated[float, BeforeValidator(_seconds), Field(gt=0)] | None = None
     seed: int = 0
     device: str = "auto"
+    devices: int = Field(default=1, ge=1)
+    report: bool = True
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
     @property
@@ -106,6 +126,8 @@ def resolve(given: Mapping[str, Any], config_file: Path | None, main_stage: str)
     adapting = main_stage != "source"
     selections = select(first.plugin or [DEFAULT_PLUGIN]) if adapting else []
     defaults: dict[str, Any] = {"plugin": [DEFAULT_PLUGIN]} if adapting else {}
+    if whole := next((s for s in selections if s.parts is None and s.name == s.family), None):
+        defaults |= whole.manifest.defaults
     for name in [DEMO] * first.is_demo + first.preset:
         defaults |= _preset(name, selections)
     for selection in selections:
@@ -168,7 +190,11 @@ def _flatten(
     for name, value in given.items():
         if value is None or name == "set":
             continue
-        if name in _STAGE_FLAGS:
+        if name == "plugin":
+            flat[name] = [_located_plugin(os.fspath(each), folder) for each in _listed(value)]
+        elif name == "class_prior" and value in ("auto", "uniform"):
+            flat[name] = value
+        elif name in _STAGE_FLAGS:
             flat[f"{main_stage}.{name}"] = value
         elif name not in _PATHS or (name == "classes" and isinstance(value, list | tuple)):
             flat[name] = value
@@ -176,10 +202,16 @@ def _flatten(
             flat[name] = [located(name, each, position) for position, each in enumerate(value)]
         else:
             flat[name] = located(name, value)
-    return _assignments(given.get("set") or {}) | flat
+    return assignments(given.get("set") or {}) | flat
 
 
-def _assignments(given: Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
+def _located_plugin(typed: str, folder: Path) -> str:
+    name, _ = split_choice(typed)
+    file = os.path.abspath(folder / Path(name).expanduser())  # noqa: PTH100
+    return file + typed.removeprefix(name) if name.endswith(".py") else typed
+
+
+def assignments(given: Mapping[str, Any] | Sequence[str]) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         pairs = [text.partition("=") for text in ([given] if isinstance(given, str) else given)]
         if malformed := [key for key, equals, _ in pairs if not equals]:

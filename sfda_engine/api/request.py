@@ -1,31 +1,57 @@
 """The checks on a run that need no torch, so that a slip is refused at once."""
 
-import os
+import time
 import tomllib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sfda_engine.api.options import Config, Options, resolve
 from sfda_engine.errors import InputError
-from sfda_engine.files import read_text
+from sfda_engine.files import PathLike, read_text
 from sfda_engine.hookspecs import ADAPT, SOURCE
 from sfda_engine.plugin.selection import check_needs
 from sfda_engine.results.folder import RunFolder
 
-PathLike = str | os.PathLike[str]
 _ADAPTATION_ONLY = (
     *("plugin", "checkpoint", "target", "labeled_target", "shots", "source_predictions"),
-    "open_set",
+    *("open_set", "guide"),
 )
+
+
+_MAY_CHANGE_ON_RESUMING = {"device", "devices", "budget"}
 
 
 @dataclass(frozen=True)
 class Request:
+    """A run that has passed the quick checks.
+
+    Attributes:
+        given: The options as they came.
+        started: When the user asked, which is when `--budget` starts.
+        scores_only: Keep the outputs for the target, and neither the model nor the report.
+    """
+
     options: Options
     folder: RunFolder
     resuming: bool
+    given: Mapping[str, Any]
+    config_file: PathLike | None = None
+    started: float = field(default_factory=time.time)
+    scores_only: bool = False
+
+    def again(self) -> Callable[[], "Request"]:
+        """What makes this request in another process, which must load the plugins itself."""
+        path, adapting = self.folder.path, bool(self.options.selections)
+        out, resume = (None, path) if self.resuming else (path, None)
+        made = partial(request, self.given, out, self.config_file, resume, adapting)
+        return partial(_with, made, started=self.started, scores_only=self.scores_only)
+
+
+def _with(make: Callable[[], Request], **changes: Any) -> Request:
+    return replace(make(), **changes)
 
 
 def request(
@@ -36,31 +62,30 @@ def request(
     adapting: bool = True,
 ) -> Request:
     if resume is not None:
-        return _resumption(RunFolder(Path(resume)), {**given, "out": out, "config": config})
+        return _resumption(RunFolder(Path(resume)), given, moved=bool(out or config))
     options = resolve(given, Path(config) if config else None, ADAPT if adapting else SOURCE)
     if adapting:
         _check_adaptation(options)
     else:
         _check_source_training(options.config)
-    name = "-".join(plugin.partition(":")[0] for plugin in options.config.plugin) or SOURCE
-    return Request(options, RunFolder.unused(out, name), resuming=False)
+    name = "-".join(dict.fromkeys(each.family for each in options.selections)) or SOURCE
+    return Request(options, RunFolder.unused(out, name), False, given, config)
 
 
-def _resumption(folder: RunFolder, given: Mapping[str, Any]) -> Request:
+def _resumption(folder: RunFolder, given: Mapping[str, Any], moved: bool) -> Request:
     if not folder.config.is_file():
         raise InputError(f"{folder.path} holds no run to resume: it has no {folder.config.name}.")
-    adapting = bool(tomllib.loads(read_text(folder.config)).get("plugin"))
-    stage = ADAPT if adapting else SOURCE
-    saved = resolve({}, folder.config, stage)
-    kept = {name: value for name, value in given.items() if name not in ("out", "config")}
-    options = resolve(kept, folder.config, stage)
-    same = options.config.model_copy(update={"device": saved.config.device}) == saved.config
-    if given["out"] or given["config"] or not same or options.asked != saved.asked:
+    stage = ADAPT if tomllib.loads(read_text(folder.config)).get("plugin") else SOURCE
+    saved, options = (resolve(flags, folder.config, stage) for flags in ({}, given))
+    then, now = (
+        each.config.model_dump(exclude=_MAY_CHANGE_ON_RESUMING) for each in (saved, options)
+    )
+    if moved or now != then or options.asked != saved.asked:
         raise InputError(
-            "a resumed run keeps its options, apart from --device. To change any, start a new "
-            f"run with --config {folder.config}."
+            "a resumed run keeps its options, apart from --device, --devices and --budget. To "
+            f"change any, start a new run with --config {folder.config}."
         )
-    return Request(options, folder, resuming=True)
+    return Request(options, folder, True, given)
 
 
 def _check_adaptation(options: Options) -> None:
@@ -79,11 +104,14 @@ def _check_adaptation(options: Options) -> None:
         raise InputError("give one --source for each --checkpoint, in the same order, or none.")
     if config.shots and config.labeled_target:
         raise InputError("--shots draws the labelled target images. Leave out --labeled-target.")
+    if config.open_set and config.class_prior not in ("auto", "uniform"):
+        raise InputError("a --class-prior file cannot cover the new classes of --open-set.")
     has = {
         "source": sources or config.is_demo,
         "labeled_target": config.labeled_target or config.shots,
         "pixels": config.depth != "head",
         "open_set": config.open_set,
+        "guide": config.guide,
     }
     check_needs(options.selections, {name for name, given in has.items() if given})
 

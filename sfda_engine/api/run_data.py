@@ -10,9 +10,9 @@ from sfda_engine.data import demo
 from sfda_engine.data.bank import Bank, Domain, Encoder
 from sfda_engine.data.classes import NO_LABEL, match_labels
 from sfda_engine.data.images import Images
-from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.data.sources import open_images
 from sfda_engine.errors import InputError, some
+from sfda_engine.model.network import Model
 from sfda_engine.progress import Reporter
 from sfda_engine.results.scores import Scored
 from sfda_engine.training.sampling import derived_seed
@@ -67,8 +67,17 @@ class Loaded:
 
 class RunData:
     def __init__(
-        self, sets: dict[str, Images], classes: list[str], open_set: bool, shots: int | None
+        self,
+        sets: dict[str, Images],
+        model: Model,
+        open_set: bool,
+        shots: int | None,
+        reporter: Reporter,
     ) -> None:
+        classes = model.classes
+        self._banks = {
+            role: Bank(each, model.preprocessing, reporter) for role, each in sets.items()
+        }
         self.sets, self._classes, self._shots = sets, classes, shots
         self._labels = {
             role: match_labels(images, classes, open_set and role not in _TRAINED_ON)
@@ -106,13 +115,15 @@ class RunData:
             lines.append(("shots", f"{self._shots} target labels a class, left out of the score"))
         return lines
 
-    def load(
-        self, preprocessing: Preprocessing, encoder: Encoder | None, seed: int, reporter: Reporter
-    ) -> Loaded:
+    def not_encoded(self, encoder: Encoder) -> int:
+        """How many images have no cached features yet."""
+        return sum(len(b.images) for b in self._banks.values() if not b.has_features(encoder))
+
+    def load(self, encoder: Encoder | None, seed: int) -> Loaded:
         """Decode every set: to the features of `encoder` if there is one, or else to pixels."""
         domains, truths, skipped = {}, {}, []
         for role, images in self.sets.items():
-            bank = Bank(images, preprocessing, reporter)
+            bank = self._banks[role]
             if encoder:
                 bank.features(encoder)
             rows, labels = bank.readable_rows(), self._labels[role]

@@ -13,7 +13,6 @@ from sfda_engine.cli.options import option
 
 Model = Annotated[Path, typer.Argument(help="A run's folder, or its model file.")]
 Images = Annotated[Path, typer.Argument(help="A folder, a list, CSV or npz file, or one image.")]
-Overwrite = Annotated[bool, option(None, "Replace --out if it exists.", "--overwrite")]
 
 
 def predict(
@@ -23,7 +22,7 @@ def predict(
     probabilities: Annotated[
         bool, option(None, "Write a column a class, not the label.", "--probabilities")
     ] = False,
-    overwrite: Overwrite = False,
+    overwrite: o.Overwrite = False,
     data_root: o.DataRoot = None,
     device: o.Device = None,
 ) -> None:
@@ -68,7 +67,7 @@ def export(
     model: Model,
     format: Annotated[str, option(None, "What to write.", metavar="state-dict|onnx")],
     out: Annotated[Path, option(None, "The file to write: .pt, .safetensors or .onnx.")],
-    overwrite: Overwrite = False,
+    overwrite: o.Overwrite = False,
 ) -> None:
     """Write a saved model in a form that your serving code loads."""
     sfda_engine.export(model, format=format, out=out, overwrite=overwrite)

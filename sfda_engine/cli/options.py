@@ -14,6 +14,22 @@ def option(panel: str | None, text: str, *names: str, metavar: str | None = None
     )
 
 
+def plugin_names(incomplete: str) -> list[str]:
+    from sfda_engine.plugin.discovery import installed
+
+    return [name for name in installed() if name.startswith(incomplete)]
+
+
+def plugin_option(panel: str, text: str) -> Any:
+    return typer.Option(
+        help=text,
+        rich_help_panel=panel,
+        metavar="NAME[:PARTS]",
+        show_default=False,
+        autocompletion=plugin_names,
+    )
+
+
 Backbone = Annotated[
     str | None,
     option(DATA, "A timm or torchvision name, or lenet or dtn. Default: resnet50.", metavar="NAME"),
@@ -58,13 +74,28 @@ Depth = Annotated[
     str | None,
     option(
         RECIPE,
-        "Train everything, the backbone's last N stages, or (far faster) only the head.",
+        "Train everything, the backbone's last N stages, or (far faster) only the head. "
+        "Default: the plugin's.",
         metavar="all|N|head",
     ),
+]
+Guide = Annotated[
+    str | None,
+    option(RECIPE, "A frozen timm or Hugging Face encoder that improves labels.", metavar="NAME"),
+]
+ClassPrior = Annotated[
+    str | None,
+    option(RECIPE, "How common each class is. Default: auto.", metavar="auto|uniform|FILE"),
+]
+Budget = Annotated[
+    str | None, option(RECIPE, "Shorten training to end within, say, 10m.", metavar="TIME")
 ]
 
 Seed = Annotated[int | None, option(RUNNING, "The same seed repeats a run. Default: 0.")]
 Device = Annotated[str | None, option(RUNNING, "cpu, cuda or cuda:N. Default: CUDA if present.")]
+Devices = Annotated[
+    int | None, option(RUNNING, "Share the work among this many processes or GPUs.")
+]
 Precision = Annotated[
     str | None,
     option(RUNNING, "float32 or bfloat16. Default: bfloat16 where it is faster.", metavar="NAME"),
@@ -72,4 +103,5 @@ Precision = Annotated[
 Out = Annotated[Path | None, option(RUNNING, "The run's folder. Default: a new one under runs/.")]
 Resume = Annotated[Path | None, option(RUNNING, "Finish an interrupted run.", metavar="RUN")]
 Quiet = Annotated[bool, option(RUNNING, "Print nothing but errors.", "--quiet")]
+Overwrite = Annotated[bool, option(None, "Replace --out if it exists.", "--overwrite")]
 Json = Annotated[bool, option(None, "Print JSON.", "--json")]

@@ -38,16 +38,16 @@ def list_plugins(as_json: o.Json = False) -> None:
 
 def show_plugin(name: Annotated[str, typer.Argument(help="As `list-plugins` shows it.")]) -> None:
     """Show a method's paper, needs, settings and presets."""
-    from sfda_engine.plugin.selection import select
+    from sfda_engine.plugin.selection import select, split_choice
 
-    selections, entry = select([name]), _entry(name.partition(":")[0])
+    selections, entry = select([name]), _entry(split_choice(name)[0])
     presets = dict.fromkeys(preset for s in selections for preset in s.manifest.presets)
     typer.echo(f"{entry['name']} ({entry['distribution']}): {entry['summary']}")
     facts = {
         "Paper": entry["citation"],
         "Needs": _in_words(entry["needs"]) or "only the target's images",
         "Can use": _in_words(entry["handles"]),
-        "Includes": ", ".join(selection.name for selection in selections[1:]),
+        "Includes": ", ".join(s.name for s in selections if s.name != s.family),
         "Presets": ", ".join(presets),
     }
     typer.echo("\n".join(f"{title}: {fact}" for title, fact in facts.items() if fact))
@@ -64,9 +64,9 @@ def _entry(name: str) -> dict[str, Any]:
     from sfda_engine.plugin.discovery import find
     from sfda_engine.plugin.selection import select
 
-    entry: dict[str, Any] = {"name": name, "distribution": find(name).distribution}
+    entry: dict[str, Any] = {"name": find(name).name, "distribution": find(name).distribution}
     try:
-        manifests = [selection.manifest for selection in select([name])]
+        manifests = [s.manifest for s in sorted(select([name]), key=lambda s: s.name != s.family)]
     except InputError as error:
         return entry | {"broken": str(error)}
     return entry | {
@@ -74,7 +74,11 @@ def _entry(name: str) -> dict[str, Any]:
         "summary": manifests[0].summary,
         "citation": manifests[0].citation,
         "needs": list(dict.fromkeys(need for manifest in manifests for need in manifest.needs)),
-        "handles": list(dict.fromkeys(use for manifest in manifests for use in manifest.handles)),
+        "handles": [
+            use
+            for use in dict.fromkeys(use for manifest in manifests for use in manifest.handles)
+            if use != "open_set" or all(use in m.handles for m in manifests if m.factory)
+        ],
     }
 
 

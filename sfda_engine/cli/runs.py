@@ -7,13 +7,15 @@ from typing import Annotated, Any
 import typer
 
 from sfda_engine.cli import options as o
-from sfda_engine.cli.options import DATA, RECIPE, option
+from sfda_engine.cli.options import DATA, RECIPE, RUNNING, option
 
 
 def run(
     plugin: Annotated[
         list[str] | None,
-        option(RECIPE, "A method, or parts of one. Repeat it to compose.", metavar="NAME[:PARTS]"),
+        o.plugin_option(
+            RECIPE, "A method, parts of one, or a .py file. Repeat it to compose. Default: auto."
+        ),
     ] = None,
     checkpoint: Annotated[
         list[str] | None,
@@ -57,10 +59,18 @@ def run(
     batch_size: o.BatchSize = None,
     learning_rate: o.LearningRate = None,
     depth: o.Depth = None,
+    guide: o.Guide = None,
+    class_prior: o.ClassPrior = None,
+    budget: o.Budget = None,
     seed: o.Seed = None,
     device: o.Device = None,
+    devices: o.Devices = None,
     precision: o.Precision = None,
     out: o.Out = None,
+    report: Annotated[
+        bool | None,
+        option(RUNNING, "Write report.html, which embeds some photos.", "--report/--no-report"),
+    ] = None,
     resume: o.Resume = None,
     quiet: o.Quiet = False,
 ) -> None:
@@ -91,8 +101,10 @@ def train_source(
     batch_size: o.BatchSize = None,
     learning_rate: o.LearningRate = None,
     depth: o.Depth = None,
+    budget: o.Budget = None,
     seed: o.Seed = None,
     device: o.Device = None,
+    devices: o.Devices = None,
     precision: o.Precision = None,
     out: o.Out = None,
     resume: o.Resume = None,

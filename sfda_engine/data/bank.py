@@ -4,11 +4,13 @@ import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from sfda_engine import ranks
 from sfda_engine.data import feature_cache
-from sfda_engine.data.decoding import Chunk, report_skipped, scan
+from sfda_engine.data.decoding import Chunk, decode, report_skipped, scan
 from sfda_engine.data.images import Images
 from sfda_engine.data.pixel_store import PixelStore
 from sfda_engine.data.preprocessing import Preprocessing
@@ -62,15 +64,31 @@ class Bank:
             self._store = store
         return self._store
 
+    def peek(self, rows: Tensor) -> Tensor:
+        """A few readable rows' pixels, without decoding all the others."""
+        if self._store:
+            return self._store.take(rows)
+        pictures = map(self.images.get, rows.tolist())
+        return torch.from_numpy(np.stack([decode(each, self.preprocessing) for each in pictures]))
+
     def features(self, encoder: Encoder) -> Tensor:
         if self._features is None or self._features[0] != encoder.key:
             self._features = encoder.key, self._cached_features(encoder)
         return self._features[1]
 
+    def has_features(self, encoder: Encoder) -> bool:
+        key = self._cache_key(encoder)
+        return key is not None and feature_cache.holds(key)
+
+    def _cache_key(self, encoder: Encoder) -> tuple[str, ...] | None:
+        files = self.images.files_key if encoder.lasting else None
+        preprocessing = self.preprocessing.model_dump_json(exclude={"flip"})
+        return (files, preprocessing, encoder.key) if files else None
+
     def _cached_features(self, encoder: Encoder) -> Tensor:
-        files = self.images.files_key() if encoder.lasting else None
-        key = (files or "", self.preprocessing.model_dump_json(exclude={"flip"}), encoder.key)
-        if files and (entry := feature_cache.load(key)):
+        key = self._cache_key(encoder)
+        entry = feature_cache.load(key) if key else None
+        if all(ranks.gathered([entry is not None])) and entry:
             self._record(entry.digests, entry.skipped)
             return entry.features
         features = None
@@ -80,7 +98,7 @@ class Bank:
                 features = torch.zeros(len(self.images), encoded.shape[1])
             features[chunk.rows] = encoded
         assert features is not None
-        if files:
+        if key:
             feature_cache.save(key, feature_cache.Entry(features, self.digests, self.skipped))
         return features
 

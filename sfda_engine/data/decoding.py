@@ -10,6 +10,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from sfda_engine import ranks
 from sfda_engine.data.images import Images, Picture
 from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.errors import InputError
@@ -80,7 +81,8 @@ def scan(
 ) -> Iterator[Chunk]:
     """Decode a whole set in order. Unreadable images are left out and noted in `skipped`."""
 
-    def attempt(row: int) -> np.ndarray | None:
+    def attempt(row: int) -> np.ndarray | str:
+        """The pixels, or why there are none."""
         try:
             return decode(images.get(row), preprocessing)
         except (InputError, MemoryError):
@@ -88,8 +90,7 @@ def scan(
         except Exception as error:  # Pillow's decoders raise many kinds on a damaged file.
             unidentified = isinstance(error, Image.UnidentifiedImageError)
             reason = "not an image that Pillow can read" if unidentified else str(error)
-            skipped[row] = getattr(error, "strerror", None) or reason
-            return None
+            return getattr(error, "strerror", None) or reason
 
     length = min(2048, max(16, _CHUNK_BYTES // (3 * preprocessing.stored_size**2) // 16 * 16))
     from_files = len(images.files) == len(images)
@@ -100,8 +101,11 @@ def scan(
         for start in range(0, len(images), length):
             rows = range(start, min(start + length, len(images)))
             # Threads only slow down arrays in memory, and a Dataset may not be safe in them.
-            decoded = pool.map(attempt, rows) if from_files else map(attempt, rows)
-            good = {row: a for row, a in zip(rows, decoded, strict=True) if a is not None}
+            own = rows[ranks.share(len(rows))]
+            decoded = ranks.gathered(list((pool.map if from_files else map)(attempt, own)))
+            found = dict(zip(rows, decoded, strict=True))
+            good = {row: each for row, each in found.items() if not isinstance(each, str)}
+            skipped |= {row: each for row, each in found.items() if isinstance(each, str)}
             if good:
                 pixels = torch.from_numpy(np.stack(list(good.values())))
                 yield Chunk(torch.tensor(list(good)), pixels)

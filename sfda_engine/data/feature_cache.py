@@ -31,6 +31,12 @@ def _path(key: tuple[str, ...]) -> Path:
     return cache_folder() / f"{name}.features"
 
 
+def holds(key: tuple[str, ...]) -> bool:
+    with contextlib.suppress(OSError):
+        return _path(key).exists()
+    return False
+
+
 def load(key: tuple[str, ...]) -> Entry | None:
     try:
         path = _path(key)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,7 @@ class Images:
     def __len__(self) -> int:
         return len(self.names)
 
+    @cached_property
     def files_key(self) -> str | None:
         """A digest that changes when any file is replaced or edited; None if there are none."""
         digest = hashlib.sha256()

@@ -1,16 +1,15 @@
 """How an image becomes the network's input: once at decoding, then batch by batch."""
 
 import math
+from functools import cache
 from typing import Annotated, Literal, Self
 
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor
-from torch.nn import functional as F
 
+from sfda_engine.data.augmentation import Augment, distorted, jittered, random_crop
 from sfda_engine.settings import Settings
-
-Augment = Literal["none", "crop", "jitter"]
 
 
 class Preprocessing(Settings):
@@ -57,44 +56,31 @@ class Preprocessing(Settings):
             f"std {list(self.std)}, {'flips' if self.flip else 'no flips'} in training"
         )
 
+    def varies(self, augment: Augment) -> bool:
+        """Whether `inputs` is random."""
+        idle = augment == "crop" and not self.flip and self.stored_size == self.image_size
+        return augment != "none" and not idle
+
     def inputs(self, pixels: Tensor, augment: Augment = "none") -> Tensor:
         """Decoded uint8 (n, side, side, channels) to float (n, channels, size, size)."""
         if augment == "none":
             window = slice(self.margin, self.margin + self.image_size)
             pixels = pixels[:, window, window]
         else:
-            pixels = _random_crop(pixels, self.image_size, self.flip)
+            pixels = random_crop(pixels, self.image_size, self.flip)
         images = pixels.to(torch.float32, memory_format=torch.contiguous_format)
-        if augment == "jitter":
-            images = _jitter(images)
-        # Along whole rows, since a broadcast over three interleaved channels is not vectorised.
+        if augment in ("jitter", "strong"):
+            images = jittered(images) if augment == "jitter" else distorted(images)
         mean, std = (
-            torch.tensor(values).expand(self.image_size, self.channels).flatten().to(images.device)
-            for values in (self.mean, self.std)
+            _along_a_row(x, *images.shape[2:], images.device) for x in (self.mean, self.std)
         )
-        images.flatten(2).sub_(255 * mean).div_(255 * std)
+        images.flatten(2).sub_(mean).div_(std)
         return images.permute(0, 3, 1, 2)
 
 
-def _random_crop(pixels: Tensor, size: int, flip: bool) -> Tensor:
-    count, side = pixels.shape[:2]
-    if side > size:
-        corners = torch.randint(side - size + 1, (count, 2)).tolist()
-        crops = zip(pixels, corners, strict=True)
-        pixels = torch.stack([image[y : y + size, x : x + size] for image, (y, x) in crops])
-    if flip:
-        chosen = (torch.rand(count) < 0.5).nonzero()[:, 0].to(pixels.device)
-        pixels = pixels.index_copy(0, chosen, pixels[chosen].flip(2))
-    return pixels
-
-
-def _jitter(images: Tensor) -> Tensor:
-    """Shift (n, size, size, channels) by up to a seventh of a side and turn it by up to 10°."""
-    count, size = images.shape[:2]
-    angle = torch.empty(count).uniform_(-1, 1) * math.radians(10)
-    x, y = torch.randint(-(size // 7), size // 7 + 1, (2, count)) * 2 / size
-    cos, sin = angle.cos(), angle.sin()
-    motion = torch.stack([cos, -sin, x, sin, cos, y], dim=1).view(count, 2, 3).to(images.device)
-    planes = images.permute(0, 3, 1, 2)
-    grid = F.affine_grid(motion, list(planes.shape), align_corners=False)
-    return F.grid_sample(planes, grid, align_corners=False).permute(0, 2, 3, 1).contiguous()
+@cache
+def _along_a_row(
+    values: tuple[float, ...], size: int, channels: int, device: torch.device
+) -> Tensor:
+    """A broadcast over three interleaved channels is not vectorised; one over whole rows is."""
+    return 255 * torch.tensor(values, device=device).expand(size, channels).flatten()

@@ -7,31 +7,39 @@ from torch.nn import functional as F
 _SIMILARITIES_PER_BLOCK = 2**23
 
 
-def nearest_neighbours(features: Tensor, count: int, rows: Tensor | None = None) -> Tensor:
-    """The other rows most cosine-similar to each row: nearest first, the lower index on ties.
+def nearest_neighbours(features: Tensor, count: int) -> Tensor:
+    """For each row of (n, width), the `count` other rows most cosine-similar to it: (n, count).
 
-    Args:
-        features: (n, width).
-        count: How many, capped at n − 1.
-        rows: (m,) the rows to search for; all of them by default.
-
-    Returns:
-        (m, count) row indices.
+    Nearest first, and the lower index on ties. `count` is capped at n − 1.
     """
     units = F.normalize(features, dim=1)
+    return nearest_rows(units, units, count, torch.arange(len(units), device=units.device))
+
+
+def nearest_rows(queries: Tensor, units: Tensor, count: int, own: Tensor | None = None) -> Tensor:
+    """The same for (m, width) queries among (n, width), both of unit length: (m, count).
+
+    `own` holds the (m,) rows that are the queries themselves, and are left out.
+    """
     count = min(count, len(units) - 1)
-    if rows is None:
-        rows = torch.arange(len(units), device=units.device)
-    found = []
-    for block in rows.split(max(1, _SIMILARITIES_PER_BLOCK // len(units))):
-        similarity = (units[block] @ units.T).scatter_(1, block[:, None], -torch.inf)
+    found, size = [], max(1, _SIMILARITIES_PER_BLOCK // len(units))
+    for start in range(0, len(queries), size):
+        similarity = queries[start : start + size] @ units.T
+        if own is not None:
+            similarity.scatter_(1, own[start : start + size, None], -torch.inf)
         values, nearest = similarity.topk(count + 1, dim=1)
-        # topk orders ties arbitrarily, so the few rows that have one are redone by argmax.
-        tied = (values[:, 1:] == values[:, :-1]).any(dim=1).nonzero()[:, 0]
-        contested = similarity[tied]
-        for rank in range(count if len(tied) else 0):
-            best = contested.argmax(dim=1, keepdim=True)
-            nearest[tied, rank] = best[:, 0]
-            contested.scatter_(1, best, -torch.inf)
+        # topk orders ties arbitrarily, so on a CPU the few rows that have one are redone by argmax.
+        # On a GPU, finding them would make the host wait.
+        if not units.is_cuda and (tied := (values[:, 1:] == values[:, :-1]).any(dim=1)).any():
+            contested = similarity[tied]
+            for rank in range(count):
+                best = contested.argmax(dim=1, keepdim=True)
+                nearest[tied, rank] = best[:, 0]
+                contested.scatter_(1, best, -torch.inf)
         found.append(nearest[:, :count])
     return torch.cat(found)
+
+
+def neighbour_agreement(labels: Tensor, neighbours: Tensor) -> float:
+    """The share of (n, count) neighbours that have their row's label, of (n,)."""
+    return float((labels[neighbours] == labels[:, None]).float().mean())

@@ -43,10 +43,14 @@ class Architecture(Settings):
 
 @dataclass(frozen=True)
 class Outputs:
-    """The neck's (n, width) features and the classifier's (n, classes) logits, in float32."""
+    """The neck's (n, width) features and the classifier's (n, classes) logits, in float32.
+
+    `backbone` is the neck's input. After an eval pass, get it from `Context.backbone_features`.
+    """
 
     features: Tensor
     logits: Tensor
+    backbone: Tensor | None = None
 
     @cached_property
     def probabilities(self) -> Tensor:

@@ -1,15 +1,21 @@
 """Where and how a network runs: device, precision, memory layout and batch size."""
 
+import hashlib
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from sfda_engine.data.preprocessing import Augment, Preprocessing
+from sfda_engine import ranks
+from sfda_engine.data.augmentation import Augment
+from sfda_engine.data.bank import Encoder
+from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.errors import InputError
 from sfda_engine.model.backbones import CUSTOM
 from sfda_engine.model.network import Network
+from sfda_engine.model.sharding import sharded
 
 
 @dataclass(frozen=True)
@@ -38,34 +44,67 @@ class Runtime:
 
     def describe(self) -> str:
         threads = f", {torch.get_num_threads()} threads" if self.device.type == "cpu" else ""
-        return f"{self.device}{threads}, {'bfloat16' if self.bfloat16 else 'float32'}"
+        processes = f", in each of {ranks.count()} processes" if ranks.count() > 1 else ""
+        return f"{self.device}{threads}, {'bfloat16' if self.bfloat16 else 'float32'}{processes}"
 
     @property
     def eval_batch(self) -> int:
         """A CPU is fastest while a batch's activations stay in its cache."""
         at_224 = 8 if self.device.type == "cpu" else 256
-        return max(1, min(256, math.ceil(at_224 * (224 / self.preprocessing.image_size) ** 2)))
+        each = min(256, math.ceil(at_224 * (224 / self.preprocessing.image_size) ** 2))
+        return each * ranks.count()
 
     def place(self, network: Network) -> None:
         network.to(self.device)
-        if network.architecture.backbone != CUSTOM:  # Users' code may `view` its activations.
-            network.to(memory_format=torch.channels_last)
+        if _layout(network) == torch.channels_last:
+            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def laid_out(self, network: Network, images: Tensor) -> Tensor:
+        return images.contiguous(memory_format=_layout(network))
+
+    def send(self, values: Tensor) -> Tensor:
+        """To the device. The host does not wait, so it prepares batches while a GPU works."""
+        if self.device.type == "cuda" and not values.is_cuda:
+            return values.pin_memory().to(self.device, non_blocking=True)
+        return values.to(self.device)
 
     def inputs(self, pixels: Tensor, augment: Augment = "none") -> Tensor:
-        if self.device.type == "cuda":
-            pixels = pixels.pin_memory()
-        on_device = pixels.to(self.device, non_blocking=self.device.type == "cuda")
-        return self.preprocessing.inputs(on_device, augment)
+        return self.preprocessing.inputs(self.send(pixels), augment)
+
+    def run(
+        self, layers: Callable[[Tensor], Tensor], inputs: Tensor, exact: bool = False
+    ) -> Tensor:
+        """Run a backbone, or a part of one. Nothing else is in bfloat16, or spread over ranks."""
+        with torch.autocast(self.device.type, torch.bfloat16, self.bfloat16 and not exact):
+            return sharded(layers, inputs)
 
     def backbone(self, network: Network, images: Tensor, exact: bool = False) -> Tensor:
-        """(n, width) in float32. Only the backbone ever runs in bfloat16, and not if `exact`."""
-        custom = network.architecture.backbone == CUSTOM
-        layout = torch.contiguous_format if custom else torch.channels_last
-        with torch.autocast(self.device.type, torch.bfloat16, self.bfloat16 and not exact):
-            return network.backbone(images.contiguous(memory_format=layout)).float()
+        """(n, width) in float32."""
+        return self.run(network.backbone, self.laid_out(network, images), exact).float()
 
     @torch.no_grad()
     def encode(self, network: Network, pixels: Tensor, exact: bool = True) -> Tensor:
         """The backbone's output for any number of decoded images, in its present mode."""
         batches = pixels.split(self.eval_batch)
         return torch.cat([self.backbone(network, self.inputs(batch), exact) for batch in batches])
+
+    def encoder(self, network: Network, exact: bool = True) -> Encoder:
+        """The backbone as it now is, under a key that covers its weights and statistics."""
+        backbone, architecture = network.backbone, network.architecture
+        mixed = self.bfloat16 and not exact
+        identity = (architecture.backbone, architecture.arguments, self.device.type, mixed)
+        digest = hashlib.sha256(f"{identity}{backbone}".encode())
+        for tensor in backbone.state_dict().values():
+            digest.update(tensor.cpu().contiguous().numpy())
+
+        def encode(pixels: Tensor) -> Tensor:
+            backbone.eval()
+            return self.encode(network, pixels, exact)
+
+        return Encoder(digest.hexdigest(), encode, lasting=architecture.backbone != CUSTOM)
+
+
+def _layout(network: Network) -> torch.memory_format:
+    """Users' own code may `view` its activations, which needs the default layout."""
+    custom = network.architecture.backbone == CUSTOM
+    return torch.contiguous_format if custom else torch.channels_last

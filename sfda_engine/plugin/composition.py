@@ -10,7 +10,6 @@ import pluggy
 
 from sfda_engine.errors import InputError, PluginError, some, unknown
 from sfda_engine.hookspecs import MAIN, PROJECT, Hooks
-from sfda_engine.plugin.discovery import find
 from sfda_engine.plugin.selection import PARTS, Selection
 from sfda_engine.settings import Settings
 
@@ -56,12 +55,13 @@ class Composition:
         self._hooks: list[Hook] = []
         for selection in self.selections:
             try:
-                factory = pkgutil.resolve_name(selection.manifest.factory or "")
+                factory: Any = selection.manifest.factory
+                factory = pkgutil.resolve_name(factory) if isinstance(factory, str) else factory
                 self.add(selection.name, factory(settings[selection.name]))
             except InputError:
                 raise
             except Exception as error:
-                raise find(selection.name).broken(f"{type(error).__name__}: {error}") from error
+                raise selection.found.broken(f"{type(error).__name__}: {error}") from error
         self._check_parts()
         self._check_clashes()
 

@@ -1,9 +1,13 @@
-"""Finding installed plugins, and loading a manifest only when it is asked for."""
+"""Finding plugins, installed or in a file, and loading a manifest only when it is asked for."""
 
+import sys
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import EntryPoint, entry_points
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
 
 from sfda_engine.errors import InputError, unknown
 from sfda_engine.plugin.manifest import API_VERSION, Manifest
@@ -12,23 +16,22 @@ GROUP = "sfda_engine.plugins"
 
 
 @dataclass(frozen=True)
-class Installed:
-    name: str
-    points: list[EntryPoint]
+class Found:
+    """A plugin that is not loaded yet. Only an error has more than one loader."""
 
-    @property
-    def distribution(self) -> str:
-        return ", ".join(f"{p.dist.name} {p.dist.version}" for p in self.points if p.dist)
+    name: str
+    distribution: str
+    loaders: list[Callable[[], object]]
 
     def load(self) -> Manifest:
-        if len(self.points) > 1:
+        if len(self.loaders) > 1:
             raise self.broken("several distributions use this name; uninstall all but one")
         try:
-            manifest = self.points[0].load()
+            manifest = self.loaders[0]()
         except (Exception, SystemExit) as error:
             raise self.broken(f"{type(error).__name__}: {error}") from error
         if not isinstance(manifest, Manifest):
-            raise self.broken(f"its entry point names a {type(manifest).__name__}, not a Manifest")
+            raise self.broken(f"it gives a {type(manifest).__name__}, not a Manifest")
         if manifest.api_version != API_VERSION:
             raise self.broken(f"it is for plugin API {manifest.api_version}, not {API_VERSION}")
         return manifest
@@ -38,15 +41,35 @@ class Installed:
 
 
 @cache
-def installed() -> dict[str, Installed]:
-    found = defaultdict(list)
+def installed() -> dict[str, Found]:
+    by_name: dict[str, list[EntryPoint]] = defaultdict(list)
     for point in entry_points(group=GROUP):
-        found[point.name].append(point)
-    return {name: Installed(name, found[name]) for name in sorted(found)}
+        by_name[point.name].append(point)
+    return {
+        name: Found(
+            name,
+            ", ".join(f"{point.dist.name} {point.dist.version}" for point in points if point.dist),
+            [point.load for point in points],
+        )
+        for name, points in sorted(by_name.items())
+    }
 
 
-def find(name: str) -> Installed:
+def find(name: str) -> Found:
+    if name.endswith(".py"):
+        path = Path(name).expanduser()
+        if not path.is_file():
+            raise InputError(f"there is no plugin file {path}.")
+        return Found(path.stem.replace("_", "-"), str(path), [partial(_manifest_in, path)])
     plugins = installed()
     if name not in plugins:
         raise unknown("plugin", name, plugins)
     return plugins[name]
+
+
+def _manifest_in(path: Path) -> object:
+    spec = spec_from_file_location(f"sfda_file_plugin_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module.MANIFEST

@@ -1,6 +1,6 @@
 """What a plugin says about itself without importing torch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,8 +8,8 @@ from sfda_engine.settings import Settings
 
 API_VERSION = 1
 
-Need = Literal["source", "labeled_target", "pixels"]
-Ability = Literal["labeled_target", "open_set"]
+Need = Literal["source", "labeled_target", "pixels", "guide"]
+Ability = Literal["labeled_target", "open_set", "guide"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,23 +19,29 @@ class Manifest:
     Attributes:
         summary: One line for `list-plugins`.
         citation: The paper, if there is one.
-        factory: `module:Class`, imported only when a run uses it and called with the settings.
+        factory: The plugin's class, which is called with the settings. As `module:Class`, it is
+            imported only when a run uses it.
         settings: What `--set NAME.key=value` may change.
-        needs: `source` images, a `labeled_target`, or `pixels` (it cannot use cached features).
+        needs: `source` images, a `labeled_target`, a `guide`, or `pixels` (no cached features).
         handles: What it can work with but does not need.
         terms: Its loss terms in the `adapt` stage, so that a clash is found before any work.
         presets: By name, values under the keys that `--set` and config files use.
-        includes: Plugins that this one stands for, each with settings.
+        defaults: Run options that it changes, if it is the first whole plugin named.
+        includes: Plugins that come with it, each with settings. They follow it, unless its own
+            name stands among them.
+        published: Its paper's accuracies, by benchmark suite and then by task or `mean`.
         api_version: The version of the hooks that it was written for.
     """
 
     summary: str
     citation: str = ""
-    factory: str | None = None
+    factory: str | Callable[[Any], object] | None = None
     settings: type[Settings] = Settings
     needs: tuple[Need, ...] = ()
     handles: tuple[Ability, ...] = ()
     terms: tuple[str, ...] = ()
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    defaults: Mapping[str, Any] = field(default_factory=dict)
     includes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    api_version: int = 1
+    published: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    api_version: int = API_VERSION

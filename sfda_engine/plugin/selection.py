@@ -1,12 +1,12 @@
 """From `--plugin NAME:part,part` to the plugins of a run, refusing what cannot go together."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
 from sfda_engine.errors import InputError, some, unknown
-from sfda_engine.plugin.discovery import find
+from sfda_engine.plugin.discovery import Found, find
 from sfda_engine.plugin.manifest import Manifest, Need
 
 PARTS = {
@@ -23,30 +23,43 @@ class Selection:
 
     Attributes:
         parts: The parts taken, or None for the whole plugin.
-        typed: The `--plugin` value that brought it in.
+        typed: The `--plugin` value that brought it in, and `family`, the name in that.
         pinned: Settings given by the manifest that includes it.
     """
 
-    name: str
+    found: Found
     manifest: Manifest
-    parts: tuple[str, ...] | None = None
-    typed: str = ""
+    parts: tuple[str, ...] | None
+    typed: str
+    family: str
     pinned: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.found.name
 
     def takes(self, part: str) -> bool:
         return self.parts is None or part in self.parts
 
 
+def split_choice(typed: str) -> tuple[str, tuple[str, ...] | None]:
+    """The name or file, and the parts if any are named."""
+    if typed.endswith(".py") or ":" not in typed:
+        return typed, None
+    name, _, listed = typed.rpartition(":")
+    return name, tuple(part.strip() for part in listed.split(","))
+
+
 def select(choices: Sequence[str]) -> list[Selection]:
-    """The plugins that `choices` name, each followed by those that it includes."""
+    """The plugins that `choices` name, each with those that it includes."""
     selections: list[Selection] = []
     for typed in choices:
-        name, colon, listed = typed.partition(":")
-        parts = tuple(part.strip() for part in listed.split(",")) if colon else None
+        name, parts = split_choice(typed)
         for part in parts or ():
             if part not in PARTS:
                 raise unknown("plugin part", part, PARTS)
-        selections += _expand(Selection(name, find(name).load(), parts, typed), ())
+        found = find(name)
+        selections += _expand(Selection(found, found.load(), parts, typed, found.name), ())
     for first, second in combinations(selections, 2):
         if first.name == second.name:
             raise InputError(
@@ -58,11 +71,15 @@ def select(choices: Sequence[str]) -> list[Selection]:
 
 def _expand(selection: Selection, parents: tuple[str, ...]) -> Iterator[Selection]:
     if selection.name in parents:
-        raise find(selection.name).broken("it includes itself")
-    yield selection
-    for name, pinned in selection.manifest.includes.items():
-        included = Selection(name, find(name).load(), selection.parts, selection.typed, pinned)
-        yield from _expand(included, (*parents, selection.name))
+        raise selection.found.broken("it includes itself")
+    includes = selection.manifest.includes
+    for name in includes if selection.name in includes else [selection.name, *includes]:
+        if name == selection.name:
+            yield selection
+        else:
+            found = find(name)
+            included = replace(selection, found=found, manifest=found.load(), pinned=includes[name])
+            yield from _expand(included, (*parents, selection.name))
 
 
 def needs(selections: Sequence[Selection], need: Need) -> bool:
@@ -72,27 +89,33 @@ def needs(selections: Sequence[Selection], need: Need) -> bool:
 def check_needs(selections: Sequence[Selection], given: set[str]) -> None:
     """Refuse a run that lacks what a plugin needs, or gives what none would use.
 
-    `given` holds those of `source`, `labeled_target`, `pixels` and `open_set` that the run has.
+    `given` holds those of the manifests' `needs` and `handles` that the run has.
     """
     remedies = {
         "source": "the labelled source images, so it is not source-free. Add --source PATH",
         "labeled_target": "a few labelled target images. Add --labeled-target PATH or --shots N",
         "pixels": "pixels, and --depth head trains on cached features. Use --depth 1 or more",
+        "guide": "a frozen outside encoder. Add --guide NAME, such as facebook/dinov2-small",
     }
     for selection in selections:
-        if not selection.takes("losses"):
-            continue
         manifest = selection.manifest
-        if lacking := [remedies[need] for need in manifest.needs if need not in given]:
+        needed = [
+            n for n in manifest.needs if selection.takes("labels" if n == "guide" else "losses")
+        ]
+        if lacking := [remedies[need] for need in needed if need not in given]:
             raise InputError(f"{selection.typed} needs {'. It also needs '.join(lacking)}.")
-        if "open_set" in given and manifest.factory and "open_set" not in manifest.handles:
+        closed = (
+            manifest.factory and selection.takes("losses") and "open_set" not in manifest.handles
+        )
+        if "open_set" in given and closed:
             raise InputError(
                 f"{selection.typed} gives every image a known class, so it cannot run with "
                 "--open-set. `sfda-engine list-plugins` shows the plugins that can."
             )
     used = {use for s in selections for use in (*s.manifest.needs, *s.manifest.handles)}
-    if "labeled_target" in given and "labeled_target" not in used:
+    for unused in sorted(given & {"labeled_target", "guide"} - used):
+        what = "a guide" if unused == "guide" else "labelled target images (--eval only scores)"
         raise InputError(
-            f"{some(s.name for s in selections)} would not use labelled target images. "
-            "`sfda-engine list-plugins` shows the plugins that do; to only score, use --eval."
+            f"{some(dict.fromkeys(s.typed for s in selections))} would not use {what}. "
+            "`sfda-engine list-plugins` shows the plugins that do."
         )

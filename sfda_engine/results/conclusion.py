@@ -2,10 +2,13 @@
 
 import platform
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 
+import safetensors.torch
 from torch import Tensor
 
+from sfda_engine.files import write_atomically
 from sfda_engine.model.network import Decisions, Model, decide
 from sfda_engine.model.storage import MODEL_FILE, save_model
 from sfda_engine.results import scores
@@ -18,25 +21,40 @@ from sfda_engine.results.summary import Result
 _LIBRARIES = ("sfda-engine", "torch", "torchvision", "timm", "pillow")
 
 
-def conclude(
-    folder: RunFolder,
-    model: Model,
-    found: Findings,
-    sets: Mapping[str, scores.Scored],
-    skipped: list[dict[str, str]],
-    seconds: Mapping[str, float],
-    open_set: bool,
-) -> Result:
-    model.unknown_threshold = threshold_for(found.after, open_set)
-    save_model(model, folder.path / MODEL_FILE)
-    write_metrics(folder, found.history)
-    before, after = _decisions(found.before, open_set), _decisions(found.after, open_set)
-    result = _result(folder, found, sets, before, after, skipped, {**seconds, **found.seconds})
-    if target := sets.get("target"):
-        _predictions(model, target, after["target"]).save(folder.path / "predictions.csv")
-        write_report(result, found, model.labels, sets, before, after)
-    result.save()
-    return result
+@dataclass(frozen=True)
+class Conclusion:
+    """`scores_only` keeps the target's probabilities in place of the model and the report."""
+
+    open_set: bool
+    guide: str | None
+    report: bool
+    scores_only: bool
+
+    def write(
+        self,
+        folder: RunFolder,
+        model: Model,
+        found: Findings,
+        sets: Mapping[str, scores.Scored],
+        skipped: list[dict[str, str]],
+        seconds: Mapping[str, float],
+    ) -> Result:
+        model.unknown_threshold = threshold_for(found.after, self.open_set)
+        if self.scores_only:
+            kept = {"target": found.after["target"].softmax(dim=1).half()}
+            write_atomically(folder.probabilities, safetensors.torch.save(kept))
+        else:
+            save_model(model, folder.path / MODEL_FILE)
+        write_metrics(folder, found.history)
+        before, after = (_decisions(each, self.open_set) for each in (found.before, found.after))
+        result = _result(folder, found, sets, before, after, skipped, {**seconds, **found.seconds})
+        result = replace(result, guide=self.guide)
+        if target := sets.get("target"):
+            _predictions(model, target, after["target"]).save(folder.path / "predictions.csv")
+            if self.report and not self.scores_only:
+                write_report(result, found, model.labels, sets, before, after)
+        result.save()
+        return result
 
 
 def _decisions(logits: Mapping[str, Tensor], open_set: bool) -> dict[str, Decisions]:
@@ -88,6 +106,7 @@ def _result(
         folder=folder.path,
         verdict=found.verdict if adapting else "trained",
         reason=found.reason if adapting else "The source model is ready to adapt.",
+        guide=None,
         scored_on=role,
         stages=found.stages,
         source_accuracy=found.source_accuracy,

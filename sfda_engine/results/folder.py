@@ -19,7 +19,10 @@ _SNAPSHOT, _INPUTS, _LOCK = "resume.pt", "inputs.json", ".lock"
 
 @dataclass(frozen=True)
 class RunFolder:
+    """Of several processes on one run, only one `writes`."""
+
     path: Path
+    writes: bool = True
 
     @classmethod
     def unused(cls, out: str | os.PathLike[str] | None, name: str) -> "RunFolder":
@@ -43,6 +46,10 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def probabilities(self) -> Path:
+        return self.path / "probabilities.safetensors"
+
+    @property
     def snapshot(self) -> Path:
         return self.path / _SNAPSHOT
 
@@ -53,10 +60,13 @@ class RunFolder:
 
     def member(self, index: int) -> "RunFolder":
         path = self.path / "members" / str(index + 1)
-        path.mkdir(parents=True, exist_ok=True)
-        return RunFolder(path)
+        if self.writes:
+            path.mkdir(parents=True, exist_ok=True)
+        return RunFolder(path, self.writes)
 
     def create(self, config: Mapping[str, Any]) -> None:
+        if not self.writes:
+            return
         self._check_unused()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -66,6 +76,8 @@ class RunFolder:
 
     def abandon(self) -> None:
         """Undo `create`, so that the same `--out` can be given again."""
+        if not self.writes:
+            return
         self.config.unlink()
         with contextlib.suppress(OSError):
             (self.path / _LOCK).unlink()
@@ -75,6 +87,9 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         import filelock
 
+        if not self.writes:
+            yield
+            return
         lock = filelock.FileLock(self.path / _LOCK, blocking=False)
         try:
             lock.acquire()
@@ -88,6 +103,8 @@ class RunFolder:
 
     def check_inputs(self, fingerprints: list[dict[str, str]]) -> None:
         """Note the data's digests the first time, and refuse any change after that."""
+        if not self.writes:
+            return
         path = self.path / _INPUTS
         if not path.exists():
             write_atomically(path, json.dumps(fingerprints))

@@ -1,5 +1,6 @@
 """Following a run from outside: its scores, its lines of metrics and its snapshots."""
 
+import copy
 import json
 import time
 from collections.abc import Mapping, Sequence
@@ -8,14 +9,17 @@ from typing import Any
 
 from torch import Tensor
 
+from sfda_engine import ranks
+from sfda_engine.errors import InputError
 from sfda_engine.files import write_atomically
 from sfda_engine.functional import unknown_threshold
 from sfda_engine.model.network import Model, Outputs, combine, decide
 from sfda_engine.model.storage import save_model
+from sfda_engine.plugin.composition import Hook
 from sfda_engine.progress import Reporter
 from sfda_engine.results.folder import RunFolder
 from sfda_engine.results.scores import Scored, accuracy
-from sfda_engine.training.loop import Outcome, Trainer
+from sfda_engine.training.loop import Trainer
 from sfda_engine.training.passes import Passes
 from sfda_engine.training.snapshots import Snapshots
 from sfda_engine.training.stage import Setup, Stage
@@ -74,35 +78,45 @@ class Recorder:
         scored: Mapping[str, Scored],
         setup: Setup,
         reporter: Reporter,
+        loggers: Sequence[Hook],
     ) -> None:
         self._folder, self._model, self._passes = folder, model, passes
         self._scored, self._setup, self._reporter = scored, setup, reporter
-        self._snapshots = Snapshots(folder.snapshot)
+        self._snapshots = Snapshots(folder.snapshot, model)
+        self._loggers = loggers
         self._found = Findings()
         self._clock = time.perf_counter()
 
     def resume(self, trainer: Trainer) -> None:
-        if state := self._snapshots.load(self._passes.runtime.device):
+        state = self._snapshots.load(self._passes.runtime.device)
+        if len(set(ranks.gathered([state is None]))) > 1:
+            raise InputError(f"to resume, every machine must see the folder {self._folder.path}.")
+        if state:
             trainer.load_state_dict(state["trainer"])
             self._found = Findings(**state["findings"])
+            for logits in (self._found.before, self._found.after):
+                logits.update({role: each.cpu() for role, each in logits.items()})
             last = self._found.history[-1]
             self._reporter.say(f"Resuming after epoch {last['epoch']} of {last['stage']}.")
 
     def may_save(self, trainer: Trainer) -> None:
-        if self._snapshots.due:
+        if self._folder.writes and self._snapshots.due:
             self._snapshots.save({"trainer": trainer.state_dict(), "findings": vars(self._found)})
 
     def source_ready(self, target: Outputs | None) -> None:
         self._found.before = self._logits(target)
-        if target and not self._setup.trained:
+        if target and not self._setup.trained and self._folder.writes:
             save_model(self._model, self._folder.path / SOURCE_MODEL_FILE)
         self._charge("scoring")
 
     def epoch_done(self, record: dict[str, Any], target: Outputs | None) -> None:
         scored = self._accuracy({"target": target.logits}, "target") if target else None
+        for hook in self._loggers if self._folder.writes else ():
+            hook(record=copy.deepcopy(record), folder=self._folder.path)
         record |= {} if scored is None else {"accuracy": scored}
         self._found.history.append(record)
-        write_metrics(self._folder, self._found.history)
+        if self._folder.writes:
+            write_metrics(self._folder, self._found.history)
         self._charge(record["stage"])
         shown = {**record["losses"], **record}
         figures = [
@@ -121,13 +135,13 @@ class Recorder:
         self._found.stages.append({"name": stage.name, "accuracy": score})
         self._charge("scoring")
 
-    def findings(self, outcome: Outcome) -> Findings:
-        found = self._found
-        if outcome.verdict != "adapted":
-            found.after = self._logits(outcome.target)
-        found.features = outcome.target.features.cpu() if outcome.target else None
-        found.verdict, found.reason = outcome.verdict, outcome.reason
-        found.source_accuracy = outcome.source_accuracy
+    def findings(self, trainer: Trainer) -> Findings:
+        found, target = self._found, trainer.target
+        found.verdict, found.reason = trainer.position.verdict()
+        if found.verdict != "adapted":
+            found.after = self._logits(target)
+        found.features = target.features.cpu() if target else None
+        found.source_accuracy = trainer.position.best.get("accuracy")
         self._charge("scoring")
         return found
 

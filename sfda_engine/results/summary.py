@@ -24,6 +24,7 @@ class Result:
 
     Attributes:
         verdict: `adapted`, `stopped_early` or `kept_source`; `trained` after `train-source`.
+        guide: The outside encoder that helped, if one did.
         scored_on: `eval` if that set was given, or else `target`: what the accuracies are of.
         change: The paired change in accuracy, in points, with a 95% interval.
         stages: The accuracy after each stage.
@@ -36,6 +37,7 @@ class Result:
     folder: Path
     verdict: str
     reason: str
+    guide: str | None
     scored_on: str | None
     accuracy_before: float | None
     accuracy_after: float | None

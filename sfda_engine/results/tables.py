@@ -16,6 +16,7 @@ def plan_table(
     plan: Sequence[Planned],
     first_pass: float,
     seconds: Sequence[float],
+    budget: float | None,
 ) -> Group:
     heading = Table.grid(padding=(0, 2))
     heading.add_column(style="bold", no_wrap=True)
@@ -27,8 +28,13 @@ def plan_table(
     for planned, time in zip(plan, seconds, strict=True):
         stage = planned.stage
         recipe = (stage.depth, stage.epochs, stage.batch_size, stage.learning_rate)
-        stages.add_row(stage.name, " ".join(planned.plugins), *map(str, recipe), duration(time))
-    total = f"Estimated time: about {duration(max(1, first_pass + sum(seconds)))}."
+        when = duration(time) + ", if needed" * stage.optional
+        stages.add_row(stage.name, " ".join(planned.plugins), *map(str, recipe), when)
+    sure = sum(time for p, time in zip(plan, seconds, strict=True) if not p.stage.optional)
+    total = f"Estimated time: about {duration(max(1, first_pass + sure))}"
+    if any(planned.stage.optional for planned in plan):
+        total += f", or {duration(max(1, first_pass + sum(seconds)))} if every stage is needed"
+    total += f". The budget is {duration(budget)}." if budget else "."
     return Group("Plan", heading, *([stages] if plan else []), total)
 
 
@@ -80,10 +86,12 @@ def show_result(result: Result, reporter: Reporter) -> None:
     reporter.conclude(table)
     style = "green" if result.verdict in ("adapted", "trained") else "yellow"
     reporter.conclude(f"Verdict: {result.verdict}. {result.reason}", style)
+    if result.guide:
+        reporter.conclude(f"The guide {result.guide} helped. The saved model does not need it.")
     if result.images:
         reporter.conclude(change_in_words(result))
     if result.skipped:
         reporter.conclude(f"Unreadable images skipped: {result.skipped_count}; see summary.json.")
     reporter.conclude(f"Saved in {result.folder}, after {duration(result.seconds['total'])}.")
-    if result.images:
+    if (result.folder / "report.html").exists():
         reporter.conclude("Its report.html embeds some of your photos: share it with that in mind.")

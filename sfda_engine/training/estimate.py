@@ -1,60 +1,74 @@
 """How long a plan will take, from a few timed batches."""
 
 import time
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 
+from sfda_engine import ranks
 from sfda_engine.hookspecs import SOURCE
 from sfda_engine.model.network import Network
 from sfda_engine.model.runtime import Runtime
 from sfda_engine.training.sampling import batch_size, steps_per_epoch
 from sfda_engine.training.stage import Setup, Stage
 
-_SECONDS_PER_UPDATE = 1e-3
-_BACKWARD_COST = 3.2
+_SECONDS_PER_UPDATE = 1.5e-3
+_BACKWARD_COST = 2.8
 """A backward pass through the whole backbone, with its update, in forward passes."""
 
 
 def seconds_per_image(network: Network, runtime: Runtime, exact: bool) -> float:
     side, channels = runtime.preprocessing.stored_size, runtime.preprocessing.channels
-    pixels = torch.zeros(min(64, runtime.eval_batch), side, side, channels, dtype=torch.uint8)
+    count = min(128, runtime.eval_batch)
+    pixels = torch.zeros(count, side, side, channels, dtype=torch.uint8)
     network.eval()
-    return _quickest(lambda: runtime.encode(network, pixels, exact).cpu()) / len(pixels)
-
-
-def _quickest(work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(2):
+    times: list[float] = []
+    # The first passes set up kernels and memory, and for a small net that is most of their time.
+    while ranks.from_leader(len(times) < 2 or (sum(times) < 0.1 and len(times) < 6)):
         started = time.perf_counter()
-        work()
+        runtime.encode(network, pixels, exact).cpu()
         times.append(time.perf_counter() - started)
-    return min(times)
+    return min(times) / count
 
 
-def estimate_seconds(
-    stages: Sequence[Stage], setup: Setup, network: Network, runtime: Runtime
-) -> tuple[float, list[float]]:
-    """Rough times for the first pass over the data, and for each stage."""
-    exact = seconds_per_image(network, runtime, exact=True)
-    on_pixels = any(stage.depth != "head" for stage in stages)
-    forward = (
-        seconds_per_image(network, runtime, False) if runtime.bfloat16 and on_pixels else exact
-    )
-    target = setup.sizes.get("target", 0)
-    first_pass = exact * (sum(setup.sizes.values()) if setup.depth == "head" else target)
-    times = []
-    for stage in stages:
-        sizes = {name: setup.sizes.get(stream.data, 0) for name, stream in stage.streams.items()}
+@dataclass(frozen=True)
+class Costs:
+    """Rough seconds, from those of one image's forward pass: `exact`, and as in training."""
+
+    setup: Setup
+    exact: float
+    forward: float
+
+    @classmethod
+    def measure(cls, setup: Setup, network: Network, runtime: Runtime) -> "Costs":
+        exact = seconds_per_image(network, runtime, exact=True)
+        mixed = runtime.bfloat16 and setup.deepest != "head"
+        return cls(setup, exact, seconds_per_image(network, runtime, False) if mixed else exact)
+
+    def step(self, stage: Stage) -> float:
         updates = sum(phase.repeats for phase in stage.phases)
+        if stage.depth == "head":
+            return updates * _SECONDS_PER_UPDATE
         images = sum(batch_size(stage, s) * s.views for s in stage.streams.values()) * updates
-        if stage.passes:
-            images = round(stage.passes * stage.batch_size)
-        step = updates * _SECONDS_PER_UPDATE
-        labelling = 0.0
-        if stage.depth != "head":
-            share = 1 if stage.depth == "all" else 0.4
-            step += images * forward * (1 + _BACKWARD_COST * share * ("backbone" in stage.trains))
-            labelling = forward * target * (stage.name != SOURCE and bool(stage.trains))
-        times.append(stage.epochs * (steps_per_epoch(stage, sizes) * step + labelling))
-    return first_pass, times
+        backward = _BACKWARD_COST * (1 if stage.depth == "all" else 0.4)
+        per_image = self.forward * (1 + backward * ("backbone" in stage.trains))
+        return updates * _SECONDS_PER_UPDATE + per_image * (
+            stage.passes * stage.batch_size if stage.passes else images
+        )
+
+    def labelling(self, stage: Stage) -> float:
+        on_pixels = stage.name != SOURCE and stage.trains and stage.depth != "head"
+        return self.forward * self.setup.sizes["target"] if on_pixels else 0.0
+
+    def last_pass(self, stage: Stage) -> float:
+        """The exact pass over the scored sets that follows a stage which changes the backbone."""
+        scored = sum(self.setup.sizes.get(role, 0) for role in ("target", "eval"))
+        return 0.0 if stage.depth == "head" else self.exact * scored
+
+    def stage(self, stage: Stage) -> float:
+        sizes = {
+            name: self.setup.sizes.get(stream.data, 0) if stream.rows is None else len(stream.rows)
+            for name, stream in stage.streams.items()
+        }
+        epoch = steps_per_epoch(stage, sizes) * self.step(stage) + self.labelling(stage)
+        return stage.epochs * epoch

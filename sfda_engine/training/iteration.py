@@ -5,26 +5,23 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from sfda_engine import ranks
 from sfda_engine.data.bank import Domain
 from sfda_engine.errors import InputError, unknown
-from sfda_engine.model.backbones import backbone_stages
+from sfda_engine.model.modes import statistics_layers
 from sfda_engine.model.network import PARTS
 from sfda_engine.plugin.composition import Hook
 from sfda_engine.training import sampling
 from sfda_engine.training.context import PseudoLabels
-from sfda_engine.training.optimizer import Optimizer, Parameter, describe_parameters
+from sfda_engine.training.optimizer import (
+    Optimizer,
+    Parameter,
+    frozen_parameters,
+    trained_parameters,
+)
 from sfda_engine.training.passes import Passes
-from sfda_engine.training.stage import Phase, Setup, Stage
+from sfda_engine.training.stage import Phase, Setup, Stage, Stream
 from sfda_engine.training.step import Batch, Step
-
-
-def frozen_parameters(backbone: nn.Module, stage: Stage) -> set[nn.Parameter]:
-    """The backbone's parameters that this stage leaves alone."""
-    if "backbone" not in stage.trains or stage.depth == "head":
-        return set(backbone.parameters())
-    if not isinstance(stage.depth, int):
-        return set()
-    return {value for early in backbone_stages(backbone)[: -stage.depth] for value in early}
 
 
 class Iterations:
@@ -42,17 +39,15 @@ class Iterations:
         self._domains, self._modules, self._hooks = domains, modules, hooks
         self.optimizer = Optimizer(stage.optimizer)
         self.term_owners: dict[str, str] = {}
+        self.keep_statistics = False
 
         network = passes.network
         self._parts = {**{part: network.get_submodule(part) for part in PARTS}, **modules}
         frozen = frozen_parameters(network.backbone, stage)
+        if frozen and not passes.on_features:
+            passes.use_prefix(frozen)
         self._trained = [*stage.trains, *modules]
-        self._parameters = [
-            parameter
-            for part in self._trained
-            for parameter in describe_parameters(part, self._parts[part], stage)
-            if parameter.value not in frozen
-        ]
+        self._parameters = trained_parameters(network, modules, stage)
         self._rates = [parameter.rate for parameter in self._parameters]
         # A frozen layer must be in eval mode too, or its BatchNorm statistics would still move.
         self._learning_layers = [
@@ -62,13 +57,8 @@ class Iterations:
         ]
         self._phase: Phase | None = None
 
-        sizes = {}
-        for name, stream in stage.streams.items():
-            if stream.data not in domains:
-                raise InputError(
-                    f"stage {stage.name} draws from {stream.data}, which is not given."
-                )
-            sizes[name] = len(domains[stream.data] if stream.rows is None else stream.rows)
+        self._contents = {name: self._content(stream) for name, stream in stage.streams.items()}
+        sizes = {name: len(rows) for name, (rows, _) in self._contents.items()}
         self._samplers = {
             name: sampling.Sampler(
                 sizes[name], sampling.batch_size(stage, s), s.full_batches, seed, stage.name, name
@@ -78,11 +68,21 @@ class Iterations:
         self.per_epoch = sampling.steps_per_epoch(stage, sizes)
         self.total = self.per_epoch * stage.epochs
 
+    def _content(self, stream: Stream) -> tuple[Tensor, Tensor | None]:
+        """A stream's positions in its set, and their labels, on the host."""
+        if stream.data not in self._domains:
+            raise InputError(
+                f"stage {self._stage.name} draws from {stream.data}, which is not given."
+            )
+        domain = self._domains[stream.data]
+        rows = torch.arange(len(domain)) if stream.rows is None else stream.rows.cpu()
+        return rows, domain.subset(rows).labels if stream.labels is None else stream.labels.cpu()
+
     def reset_modes(self) -> None:
         """Call after an eval pass, so that the next phase sets its modes again."""
         self._phase = None
 
-    def run(self, index: int, labels: PseudoLabels | None, totals: "Totals") -> None:
+    def run(self, index: int, labels: PseudoLabels | None, prior: Tensor, totals: "Totals") -> None:
         stage = self._stage
         factor = stage.rate_factor(index, self.total)
         for parameter, rate in zip(self._parameters, self._rates, strict=True):
@@ -91,7 +91,16 @@ class Iterations:
         shared: dict = {}
         place = (index // self.per_epoch, index, self.total)
         step = Step(
-            self._setup, stage, *place, self._modules, {}, batches, labels, self._passes, shared
+            self._setup,
+            stage,
+            *place,
+            self._modules,
+            prior,
+            {},
+            batches,
+            labels,
+            self._passes,
+            shared,
         )
         for phase in stage.phases:
             stepped = self._enter(phase)
@@ -107,17 +116,14 @@ class Iterations:
         totals.add("figures", step.figures)
 
     def _draw(self, name: str, index: int) -> Batch:
-        stream, device = self._stage.streams[name], self._passes.runtime.device
-        domain = self._domains[stream.data]
-        drawn = self._samplers[name].batch(index)
-        rows = drawn if stream.rows is None else stream.rows.cpu()[drawn]
-        labels = None if domain.labels is None else domain.labels[rows].to(device)
-        if stream.labels is not None:
-            labels = stream.labels[drawn].to(device)
-        views = (
+        stream, send = self._stage.streams[name], self._passes.runtime.send
+        domain, drawn = self._domains[stream.data], self._samplers[name].batch(index)
+        rows, labels = self._contents[name]
+        rows = rows[drawn]
+        views = [
             self._passes.inputs(domain, rows, self._stage.augment) for _ in range(stream.views)
-        )
-        return Batch(rows.to(device), tuple(views), labels)
+        ]
+        return Batch(send(rows), tuple(views), None if labels is None else send(labels[drawn]))
 
     def _enter(self, phase: Phase) -> list[Parameter]:
         """Set the modes for a phase, and return the parameters that it steps."""
@@ -130,6 +136,8 @@ class Iterations:
                 for layer in self._learning_layers if learning and name == "backbone" else ():
                     if not layer.training:
                         layer.train()
+            for layer in statistics_layers(self._passes.network) if self.keep_statistics else ():
+                layer.eval()
             for parameter in stepped:
                 parameter.active = parameter.value.requires_grad = True
             self._phase = phase
@@ -187,9 +195,10 @@ class Iterations:
         learning = [term for term in terms.values() if term.requires_grad]
         if not learning:
             return False
-        torch.autograd.backward(learning)
+        sum(learning[1:], learning[0]).backward()
         moved = [parameter for parameter in stepped if parameter.value.grad is not None]
         with torch.no_grad():
+            ranks.average_gradients([p.value.grad for p in moved if p.value.grad is not None])
             if rules := self._firing("update_rule", phase):
                 rules[0](step=step, parameters=moved)
             else:

@@ -11,20 +11,24 @@ from torch import Tensor, nn
 
 from sfda_engine.data.bank import Domain
 from sfda_engine.errors import InputError
-from sfda_engine.functional import entropy, unknown_threshold
+from sfda_engine.functional import estimated_prior, evenness, is_narrow
 from sfda_engine.hookspecs import SOURCE
 from sfda_engine.model.network import PARTS, Outputs
 from sfda_engine.plugin.composition import Composition, Hook
 from sfda_engine.progress import Reporter
 from sfda_engine.training import guard, validation
-from sfda_engine.training.context import Context, PseudoLabels
+from sfda_engine.training.budget import Budget
+from sfda_engine.training.context import Context
 from sfda_engine.training.iteration import Iterations, Totals
 from sfda_engine.training.passes import Passes
 from sfda_engine.training.planning import Planned
+from sfda_engine.training.position import Position
 from sfda_engine.training.sampling import batch_size, seed_everything
-from sfda_engine.training.stage import Role, Setup, Stage
+from sfda_engine.training.stage import Setup, Stage
 
-_SECONDS_BETWEEN_CHECKS = 0.25
+_STEPS_BETWEEN_CHECKS_ON_A_GPU = 25
+
+Hooks = Mapping[str, list[Hook]]
 
 
 class Observer(Protocol):
@@ -39,48 +43,19 @@ class Observer(Protocol):
     def may_save(self, trainer: "Trainer") -> None: ...
 
 
-@dataclass
-class Position:
-    """How far a run has come. With the network and the plugins' state, it is all that resumes.
-
-    Attributes:
-        stage: The running stage as `start_stage` left it, dumped; None between stages.
-        modules: The last state of every extra module, by name.
-        best: The best source model so far.
-        reference: What the guard remembers of the source model.
-        healthy: The weights to fall back on, and `healthy_at`, when they were taken.
-    """
-
-    index: int = 0
-    stage: dict[str, Any] | None = None
-    epoch: int = 0
-    optimizer: dict[str, list[Tensor]] = field(default_factory=dict)
-    modules: dict[str, dict[str, Tensor]] = field(default_factory=dict)
-    best: dict[str, Any] = field(default_factory=dict)
-    reference: dict[str, Tensor] | None = None
-    healthy: dict[str, Tensor] = field(default_factory=dict)
-    healthy_at: str | None = None
-    ailment: str | None = None
-    skipped: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    verdict: str
-    reason: str
-    target: Outputs | None
-    source_accuracy: float | None
-
-
 class Breakdown(Exception):
     """Training cannot usefully go on."""
 
 
 @dataclass
 class Trainer:
-    """Attributes:
-    domains: By role. The target has no labels; `validation` may stand for a held-out tenth.
-    given_logits: Another model's outputs for the target, which stand for the source model's.
+    """Runs a plan.
+
+    Attributes:
+        domains: By role. The target has no labels; `validation` may stand for a held-out tenth.
+        given_logits: Another model's outputs for the target, which stand for the source model's.
+        given_prior: The classes' shares, unless they are to be estimated.
+        target: The last eval pass.
     """
 
     plan: Sequence[Planned]
@@ -89,21 +64,24 @@ class Trainer:
     passes: Passes
     domains: Mapping[str, Domain]
     seed: int
+    budget: Budget
     observer: Observer
     reporter: Reporter
     given_logits: Tensor | None = None
+    given_prior: Tensor | None = None
+    guide: Tensor | None = None
     position: Position = field(default_factory=Position)
     target: Outputs | None = None
 
-    def run(self) -> Outcome:
+    def run(self) -> None:
+        """Leaves the model to keep in the network, and its outputs in `target`."""
         position = self.position
         try:
             for planned in self.plan[position.index :]:
                 if planned.stage.name != SOURCE:
                     self._meet_target()
                 self._run_stage(planned)
-                position.index, position.stage, position.epoch = position.index + 1, None, 0
-                position.optimizer = {}
+                position.next_stage()
             self._meet_target()
         except Breakdown as breakdown:
             if position.reference is None:
@@ -111,13 +89,18 @@ class Trainer:
                     f"source training broke down: {breakdown}. Lower source.learning_rate."
                 ) from None
             position.ailment = f"Stopped: {breakdown}"
-        return self._outcome()
+            self.passes.network.load_state_dict(position.healthy, strict=False)
+            self.passes.use_features(False)
+            self.passes.use_features(self.setup.depth == "head")
+        if position.ailment or (self.given_logits is not None and not position.healthy_at):
+            self.target = self.passes.evaluate(self.domains["target"])
 
     def state_dict(self) -> dict[str, Any]:
+        target = self.target
         return {
             "position": vars(self.position),
             "network": self.passes.network.state_dict(),
-            "target": self.target and (self.target.features, self.target.logits),
+            "target": target and (target.features, target.logits, target.backbone),
             "plugins": {hook.plugin: hook() for hook in self.composition.hooks("state")},
         }
 
@@ -131,24 +114,40 @@ class Trainer:
 
     def _meet_target(self) -> None:
         """Once the source model is ready, see what it makes of the target."""
-        if self.position.reference is not None:
+        position = self.position
+        if position.reference is not None:
             return
+        position.reference = {}
         if "target" in self.domains:
+            seed_everything(self.seed, "target")
             self.passes.use_features(self.setup.depth == "head")
-            self.target = self.passes.evaluate(self.domains["target"])
+            target = self.passes.evaluate(self.domains["target"])
             if self.given_logits is not None:
-                self.target = Outputs(self.target.features, self.given_logits)
-            if not self.target.logits.isfinite().all():
+                target = Outputs(target.features, self.given_logits, target.backbone)
+            if not target.logits.isfinite().all():
                 raise InputError("the model's outputs are not finite. Check --mean and --std.")
+            self.target, position.reference = target, guard.reference(target)
+            self._settle_prior(target)
         self.observer.source_ready(self.target)
-        self.position.reference = guard.reference(self.target) if self.target else {}
-        self.position.healthy = validation.moving_weights(self.passes)
+        position.healthy = validation.moving_weights(self.passes)
+
+    def _settle_prior(self, target: Outputs) -> None:
+        prior = self.given_prior
+        if prior is None:
+            prior = estimated_prior(target.features, target.logits)
+            if evenness(prior) < 0.99:
+                self.reporter.say(
+                    "Classes seem to be missing or rare here, so their shares are estimated: the "
+                    f"target is as varied as {evenness(prior) * len(prior):.0f} even classes."
+                )
+        self.position.class_prior = prior
+        self.position.narrow = evenness(prior) < 0.99 and is_narrow(target.logits)
 
     def _run_stage(self, planned: Planned) -> None:
-        position, stage = self.position, planned.stage
-        hooks = self.composition.in_stage(stage.name, planned.plugins)
+        position = self.position
+        hooks = self.composition.in_stage(planned.stage.name, planned.plugins)
         if position.stage is None:
-            started = self._start(stage, hooks["start_stage"])
+            started = self._start(planned.stage, hooks)
             if started is None:
                 return
             position.stage = started.model_dump()
@@ -156,35 +155,36 @@ class Trainer:
         self.passes.use_features(stage.depth == "head")
         if stage.name != SOURCE and not self.passes.on_features:
             position.healthy = validation.moving_weights(self.passes) | position.healthy
-        modules = self._modules(stage, hooks["modules"])
+        modules = self._modules(stage, hooks)
         domains, held = dict(self.domains), None
         if stage.validate_source and (held := domains.get("validation")) is None:
             domains["source"], held = validation.hold_out(domains["source"], self.seed)
         steps = Iterations(stage, self.setup, self.passes, domains, modules, hooks, self.seed)
         steps.optimizer.state = position.optimizer
+        steps.keep_statistics = position.narrow
 
         while position.epoch < stage.epochs:
             started_at = time.perf_counter()
             seed_everything(self.seed, stage.name, position.epoch)
-            labels = self._pseudo_labels(stage, modules, hooks["pseudo_labels"])
-            totals = self._run_epoch(stage, steps, labels, held)
+            totals = self._run_epoch(self._context(stage, modules, hooks), steps, held)
             position.epoch += 1
-            figures = totals.means("figures")
+            if self.budget.is_spent(stage):
+                self._say(f"The budget ended {stage.name} in epoch {position.epoch}.")
+                stage = stage.but(epochs=position.epoch)
+                position.stage = stage.model_dump()
             health = self._examine(stage)
+            figures = totals.means("figures") | health.figures
             with torch.no_grad():
                 for hook in hooks["after_epoch"]:
-                    figures |= hook(context=self._context(stage, modules)) or {}
+                    figures |= hook(context=self._context(stage, modules, hooks)) or {}
             if held and position.best:
                 figures["source_accuracy"] = position.best["accuracy"]
             record = {"stage": stage.name, "epoch": position.epoch, "epochs": stage.epochs}
             record |= {"seconds": time.perf_counter() - started_at}
-            record |= {
-                "losses": totals.means("losses"),
-                **figures,
-                **(health.figures if health else {}),
-            }
-            self.observer.epoch_done(record, self.target)
-            if health and health.collapse:
+            self.observer.epoch_done(
+                {**record, "losses": totals.means("losses"), **figures}, self.target
+            )
+            if health.collapse:
                 raise Breakdown(f"{health.collapse}, in epoch {position.epoch} of {stage.name}")
             position.modules |= {name: module.state_dict() for name, module in modules.items()}
             self.observer.may_save(self)
@@ -193,28 +193,39 @@ class Trainer:
             raise Breakdown(f"{position.ailment}, at the end of {stage.name}")
         if held and position.best:
             self.passes.network.load_state_dict(position.best.pop("weights"), strict=False)
+        position.finished.append(stage.name)
         if self.target and stage.trains:
             self.observer.stage_done(stage, self.target)
 
-    def _start(self, stage: Stage, hooks: list[Hook]) -> Stage | None:
+    def _start(self, stage: Stage, hooks: Hooks) -> Stage | None:
         if not stage.epochs:
             return None
         seed_everything(self.seed, stage.name, "start")
-        for hook in hooks:
+        for hook in hooks["start_stage"]:
             with torch.no_grad():
-                decision = hook(context=self._context(stage, {}))
+                decision = hook(context=self._context(stage, {}, hooks))
             if isinstance(decision, str):
-                self.reporter.say(f"Skipping {stage.name}: {decision}")
-                self.position.skipped.append(decision)
+                if not stage.optional:
+                    self._say(f"Skipped {stage.name}: {decision}.")
                 return None
             stage = decision or stage
-        return stage
+        later = [planned.stage for planned in self.plan[self.position.index + 1 :]]
+        fitted = self.budget.fitted(stage, later)
+        if fitted is None and stage.name == SOURCE:
+            raise InputError("--budget leaves no time to train the source model. Raise it.")
+        if fitted is not stage:
+            self._say(f"The budget {'shortened' if fitted else 'left no time for'} {stage.name}.")
+        return fitted
 
-    def _modules(self, stage: Stage, hooks: list[Hook]) -> dict[str, nn.Module]:
+    def _say(self, note: str) -> None:
+        self.position.notes.append(note)
+        self.reporter.say(note, "bold")
+
+    def _modules(self, stage: Stage, hooks: Hooks) -> dict[str, nn.Module]:
         seed_everything(self.seed, stage.name, "modules")
         modules: dict[str, nn.Module] = {}
-        for hook in hooks:
-            for name, module in hook(context=self._context(stage, {})).items():
+        for hook in hooks["modules"]:
+            for name, module in hook(context=self._context(stage, {}, hooks)).items():
                 if name in modules or name in PARTS:
                     raise hook.fault(f"the module name {name} is taken")
                 modules[name] = module.to(self.passes.runtime.device)
@@ -222,68 +233,59 @@ class Trainer:
                     module.load_state_dict(self.position.modules[name])
         return modules
 
-    def _context(self, stage: Stage, modules: Mapping[str, nn.Module]) -> Context:
-        def evaluate(role: Role) -> tuple[Outputs, Tensor]:
-            domain = self.domains[role]
-            if domain.labels is None:
-                raise ValueError(f"{role} has no labels")
-            return self.passes.evaluate(domain), domain.labels.to(self.passes.runtime.device)
+    def _context(self, stage: Stage, modules: Mapping[str, nn.Module], hooks: Hooks) -> Context:
+        position, classes = self.position, self.setup.classes
+        unseen = Outputs(torch.empty(0, self.passes.network.feature_width), torch.empty(0, classes))
+        even = torch.full((classes,), 1 / classes, device=self.passes.runtime.device)
+        return Context(
+            setup=self.setup,
+            stage=stage,
+            epoch=position.epoch,
+            target=self.target or unseen,
+            modules=modules,
+            class_prior=even if position.class_prior is None else position.class_prior,
+            guide=self.guide,
+            finished=tuple(position.finished),
+            say=self._say,
+            affords=self.budget.affords,
+            _passes=self.passes,
+            _domains=self.domains,
+            _labelers=hooks["pseudo_labels"],
+        )
 
-        network, epoch = self.passes.network, self.position.epoch
-        unseen = Outputs(torch.empty(0, network.feature_width), torch.empty(0, network.class_count))
-        return Context(self.setup, network, stage, epoch, self.target or unseen, modules, evaluate)
-
-    @torch.no_grad()
-    def _pseudo_labels(
-        self, stage: Stage, modules: Mapping[str, nn.Module], hooks: list[Hook]
-    ) -> PseudoLabels | None:
-        if self.target is None:
-            return None
-        probabilities = self.target.probabilities
-        threshold = unknown_threshold(probabilities) if self.setup.open_set else math.inf
-        labels = PseudoLabels(probabilities, (entropy(probabilities) <= threshold).float())
-        for hook in hooks:
-            labels = hook(context=self._context(stage, modules), labels=labels)
-            if not isinstance(labels, PseudoLabels):
-                raise hook.fault(f"must return PseudoLabels, not {type(labels).__name__}")
-            shapes = tuple(labels.probabilities.shape), tuple(labels.weights.shape)
-            if shapes != (expected := (tuple(probabilities.shape), (len(probabilities),))):
-                raise hook.fault(f"returned the shapes {shapes}, not {expected}")
-        return labels
-
-    def _run_epoch(
-        self, stage: Stage, steps: Iterations, labels: PseudoLabels | None, held: Domain | None
-    ) -> Totals:
-        totals, epoch = Totals(), self.position.epoch
+    def _run_epoch(self, context: Context, steps: Iterations, held: Domain | None) -> Totals:
+        stage, epoch, totals, detail = context.stage, context.epoch, Totals(), ""
+        labels = context.pseudo_labels() if self.target else None
         images = sum(batch_size(stage, stream) for stream in stage.streams.values())
         first, last = epoch * steps.per_epoch, (epoch + 1) * steps.per_epoch - 1
-        checked, detail = time.perf_counter(), ""
+        # Reading a loss makes the host wait for a GPU.
+        every = 1 if self.passes.runtime.device.type == "cpu" else _STEPS_BETWEEN_CHECKS_ON_A_GPU
         steps.reset_modes()
         title = f"{stage.name} {epoch + 1}/{stage.epochs}"
         with self.reporter.task(title, images * steps.per_epoch) as advance:
             for index in range(first, last + 1):
-                steps.run(index, labels, totals)
-                # Reading a loss waits for the device, so it is not done at every step.
-                if index == last or time.perf_counter() - checked > _SECONDS_BETWEEN_CHECKS:
-                    checked, losses = time.perf_counter(), totals.means("losses")
-                    for name, value in losses.items():
-                        if not math.isfinite(value):
-                            raise Breakdown(
-                                f"the term {name} from the losses hook of {steps.term_owners[name]}"
-                                f" became {value}, in epoch {epoch + 1} of {stage.name}"
-                            )
+                steps.run(index, labels, context.class_prior, totals)
+                if (last - index) % every == 0:
+                    losses = totals.means("losses")
+                    for name in (name for name, loss in losses.items() if not math.isfinite(loss)):
+                        raise Breakdown(
+                            f"the term {name} from the losses hook of {steps.term_owners[name]}"
+                            f" became {losses[name]}, in epoch {epoch + 1} of {stage.name}"
+                        )
                     detail = "  ".join(f"{name} {value:.3f}" for name, value in losses.items())
+                    if self.budget.is_spent(stage):
+                        break
                 advance(images, detail)
                 if held and validation.is_due(index + 1, steps.total):
                     validation.validate(self.passes, held, self.position.best)
                     steps.reset_modes()
         return totals
 
-    def _examine(self, stage: Stage) -> guard.Health | None:
+    def _examine(self, stage: Stage) -> guard.Health:
         """The epoch's one eval pass, which serves the guard, the metrics and the next labels."""
         position = self.position
         if not position.reference or not stage.trains:
-            return None
+            return guard.Health({})
         # A stage's last pass may become the run's predictions, which must be the saved model's.
         self.target = self.passes.evaluate(self.domains["target"], position.epoch == stage.epochs)
         health = guard.judge(position.reference, self.target)
@@ -292,27 +294,3 @@ class Trainer:
             position.healthy |= validation.moving_weights(self.passes)
             position.healthy_at = f"epoch {position.epoch} of {stage.name}"
         return health
-
-    def _outcome(self) -> Outcome:
-        position = self.position
-        if position.ailment:
-            self.passes.network.load_state_dict(position.healthy, strict=False)
-            self.passes.use_features(False)
-            self.passes.use_features(self.setup.depth == "head")
-            kept = (
-                f"the model of {position.healthy_at}" if position.healthy_at else "the source model"
-            )
-            verdict = "stopped_early" if position.healthy_at else "kept_source"
-            reason = f"{position.ailment}. Kept {kept}."
-        elif position.healthy_at:
-            verdict, reason = "adapted", "Training ran to its end, and the guard saw no collapse."
-        else:
-            verdict = "kept_source"
-            reason = f"Nothing was adapted{': ' + position.skipped[0] if position.skipped else ''}."
-        if (
-            self.target
-            and verdict != "adapted"
-            and (position.ailment or self.given_logits is not None)
-        ):
-            self.target = self.passes.evaluate(self.domains["target"])
-        return Outcome(verdict, reason, self.target, position.best.get("accuracy"))

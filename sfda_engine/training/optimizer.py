@@ -1,6 +1,6 @@
 """The tensors that a stage trains, and its default update."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from sfda_engine.functional import sgd_step
+from sfda_engine.model.backbones import backbone_stages
+from sfda_engine.model.network import Network
 from sfda_engine.training.stage import Stage
 
 Kind = Literal["weight", "norm", "other"]
@@ -41,7 +43,25 @@ class Parameter:
     active: Tensor | bool = True
 
 
-def describe_parameters(part: str, module: nn.Module, stage: Stage) -> Iterator[Parameter]:
+def frozen_parameters(backbone: nn.Module, stage: Stage) -> set[nn.Parameter]:
+    """The backbone's parameters that this stage leaves alone."""
+    if "backbone" not in stage.trains or stage.depth == "head":
+        return set(backbone.parameters())
+    if not isinstance(stage.depth, int):
+        return set()
+    return {value for early in backbone_stages(backbone)[: -stage.depth] for value in early}
+
+
+def trained_parameters(
+    network: Network, modules: Mapping[str, nn.Module], stage: Stage
+) -> list[Parameter]:
+    frozen = frozen_parameters(network.backbone, stage)
+    parts = {**{part: network.get_submodule(part) for part in stage.trains}, **modules}
+    described = (p for part, module in parts.items() for p in _described(part, module, stage))
+    return [parameter for parameter in described if parameter.value not in frozen]
+
+
+def _described(part: str, module: nn.Module, stage: Stage) -> Iterator[Parameter]:
     roles: dict[int, Kind] = {}
     for layer in module.modules():
         if isinstance(layer, _WEIGHTED):

@@ -1,24 +1,30 @@
-"""Feeding a network: pixels, or the cached features of its backbone while that is frozen."""
-
-import hashlib
+"""Feeding a network: pixels, or what its frozen layers are already known to make of them."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from sfda_engine.data.bank import Domain, Encoder
-from sfda_engine.data.preprocessing import Augment
-from sfda_engine.model.backbones import CUSTOM
+from sfda_engine.data.augmentation import Augment
+from sfda_engine.data.bank import Bank, Domain, Encoder
+from sfda_engine.model.modes import in_mode, statistics_layers
 from sfda_engine.model.network import Network, Outputs
+from sfda_engine.model.prefix import Cut
 from sfda_engine.model.runtime import Runtime
 from sfda_engine.progress import Reporter
 
+ACTIVATION_BYTES = 2 * 2**30
+"""How much of a frozen prefix's output is kept. A set that needs more is computed each time."""
 _HEAD_BATCH = 2048
+_STATISTICS_BATCH = 64
 
 
 class Passes:
     def __init__(self, network: Network, runtime: Runtime, reporter: Reporter) -> None:
         self.network, self.runtime, self._reporter = network, runtime, reporter
         self._encoder: Encoder | None = None
+        self._cut: Cut | None = None
+        self._activations: dict[Bank, Tensor | None] = {}
+        self._at_cut = WeakIdKeyDictionary()
 
     @property
     def on_features(self) -> bool:
@@ -26,52 +32,100 @@ class Passes:
 
     def use_features(self, frozen: bool) -> None:
         """Say whether the backbone stays as it now is, so that its outputs can be cached."""
+        self._cut, self._activations = None, {}
         if not frozen:
             self._encoder = None
         elif self._encoder is None:
-            lasting = self.network.architecture.backbone != CUSTOM
-            self._encoder = Encoder(self._backbone_digest(), self._encode, lasting)
+            self._encoder = self.runtime.encoder(self.network)
+
+    def use_prefix(self, frozen: set[nn.Parameter]) -> None:
+        """Say that these first layers stay as they now are, until the next `use_features`."""
+        shape = self.runtime.preprocessing.input_shape
+        probe = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0))
+        probe = self.runtime.laid_out(self.network, self.runtime.send(probe))
+        self._cut = Cut.find(self.network.backbone, frozen, probe)
 
     @property
-    def encoder(self) -> Encoder:
-        assert self._encoder is not None
+    def encoder(self) -> Encoder | None:
         return self._encoder
 
+    def cached_features(self, domain: Domain) -> Tensor:
+        encoder = self._encoder or self.runtime.encoder(self.network)
+        return self.runtime.send(domain.bank.features(encoder)[domain.rows])
+
     def inputs(self, domain: Domain, chosen: Tensor, augment: Augment) -> Tensor:
-        rows = domain.rows[chosen]
+        rows, bank = domain.rows[chosen], domain.bank
         if self._encoder:
-            return domain.bank.features(self._encoder).index_select(0, rows).to(self.runtime.device)
-        return self.runtime.inputs(domain.bank.pixels().take(rows), augment)
+            return self.runtime.send(bank.features(self._encoder).index_select(0, rows))
+        images = self.runtime.inputs(bank.pixels().take(rows), augment)
+        if self._cut and not self.runtime.preprocessing.varies(augment):
+            self._at_cut[images] = bank, rows
+        return images
 
     def backbone(self, inputs: Tensor, exact: bool = False) -> Tensor:
-        return inputs if self._encoder else self.runtime.backbone(self.network, inputs, exact)
+        if self._encoder:
+            return inputs
+        known = inputs in self._at_cut and not inputs.requires_grad
+        if self._cut and known and not (exact and self.runtime.bfloat16):
+            bank, rows = self._at_cut[inputs]
+            if (activations := self._kept(bank, self._cut)) is not None:
+                return self.runtime.run(self._cut.second_half, activations[rows]).float()
+        return self.runtime.backbone(self.network, inputs, exact)
 
     @torch.no_grad()
     def evaluate(self, domain: Domain, exact: bool = True) -> Outputs:
         """One pass over a whole set, in eval mode. It leaves the network in eval mode."""
-        network = self.network.eval()
-        features = torch.empty(len(domain), network.feature_width, device=self.runtime.device)
-        logits = torch.empty(len(domain), network.class_count, device=self.runtime.device)
-        size = _HEAD_BATCH if self._encoder else self.runtime.eval_batch
+        network, count, device = self.network.eval(), len(domain), self.runtime.device
+        features = torch.empty(count, network.feature_width, device=device)
+        logits = torch.empty(count, network.class_count, device=device)
+        kept = None
+        if not self._encoder:
+            kept = features.new_empty(count, network.architecture.width, dtype=torch.bfloat16)
+        size = _HEAD_BATCH if self._encoder else self.runtime.eval_batch * (4 if self._cut else 1)
         self.inputs(domain, torch.arange(1), "none")  # Any decoding shows its own progress first.
-        with self._reporter.task("label", len(domain)) as advance:
-            for start in range(0, len(domain), size):
+        with self._reporter.task("label", count) as advance:
+            for start in range(0, count, size):
                 rows = slice(start, start + size)
-                chosen = torch.arange(start, min(start + size, len(domain)))
+                chosen = torch.arange(start, min(start + size, count))
                 encoded = self.backbone(self.inputs(domain, chosen, "none"), exact)
+                if kept is not None:
+                    kept[rows] = encoded
                 features[rows] = network.neck(encoded)
                 logits[rows] = network.classifier(features[rows])
                 advance(len(chosen), "")
-        return Outputs(features, logits)
+        return Outputs(features, logits, kept)
 
-    def _encode(self, pixels: Tensor) -> Tensor:
-        self.network.backbone.eval()
-        return self.runtime.encode(self.network, pixels)
+    @torch.no_grad()
+    def with_own_statistics(self, domain: Domain) -> Tensor:
+        network, runtime = self.network.eval(), self.runtime
+        for layer in statistics_layers(network):
+            layer.training = True
+        batches = domain.bank.peek(domain.rows).tensor_split(-(-len(domain) // _STATISTICS_BATCH))
+        with in_mode(network, "paused"):
+            encoded = torch.cat([runtime.backbone(network, runtime.inputs(b)) for b in batches])
+            logits = network.classifier(network.neck(encoded))
+        network.eval()
+        return logits
 
-    def _backbone_digest(self) -> str:
-        backbone, architecture = self.network.backbone, self.network.architecture
-        identity = (architecture.backbone, architecture.arguments, self.runtime.device.type)
-        digest = hashlib.sha256(f"{identity}{backbone}".encode())
-        for tensor in backbone.state_dict().values():
-            digest.update(tensor.cpu().contiguous().numpy())
-        return digest.hexdigest()
+    @torch.no_grad()
+    def _kept(self, bank: Bank, cut: Cut) -> Tensor | None:
+        if bank not in self._activations:
+            runtime, kept = self.runtime, None
+            room = ACTIVATION_BYTES - sum(
+                a.nbytes for a in self._activations.values() if a is not None
+            )
+            gpus = [runtime.device] if runtime.device.type == "cuda" else []
+            # When this happens differs in a resumed run, so it must draw nothing from the stream.
+            with torch.random.fork_rng(gpus):
+                for rows in bank.readable_rows().split(runtime.eval_batch):
+                    images = runtime.laid_out(
+                        self.network, runtime.inputs(bank.pixels().take(rows))
+                    )
+                    part = runtime.run(cut.first_half, images)
+                    if kept is None:
+                        if part[0].nbytes * len(bank.images) > room:
+                            break
+                        kept = torch.empty_like(part[:1].expand(len(bank.images), *part.shape[1:]))
+                    kept[rows] = part
+            self._activations[bank] = kept
+        return self._activations[bank]

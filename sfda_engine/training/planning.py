@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sfda_engine.errors import InputError
+from sfda_engine.errors import InputError, some
 from sfda_engine.hookspecs import ADAPT, SOURCE
 from sfda_engine.plugin.composition import Composition
 from sfda_engine.settings import validated
@@ -45,11 +45,18 @@ def plan_stages(
     shared = (
         [_shared_stage({**sharing, **guests}, bool(sharing), setup)] if sharing or guests else []
     )
+    if shared and not composition.in_stage(ADAPT, shared[0].plugins)["losses"]:
+        raise InputError(
+            f"{some(shared[0].plugins)} gives no loss, so nothing would learn. Add a plugin that "
+            "does: `sfda-engine list-plugins` shows them."
+        )
     plan += before + shared + after
     for planned in plan:
         name = planned.stage.name
         if owners := [p.plugins[0] for p in plan if p.stage.name == name and p is not planned]:
             raise InputError(f"{planned.plugins[0]} and {owners[0]} clash: both add stage {name}.")
+        if planned.stage.shared and shared:
+            planned.plugins = shared[0].plugins
         planned.stage = _settled(planned.stage, setup, changes.get(name, {}))
     return plan
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from sfda_engine.errors import InputError
 from sfda_engine.files import replacing
@@ -12,12 +13,14 @@ from sfda_engine.files import replacing
 FORMAT_VERSION = 1
 WORK_PER_SAVE = 30
 """A save waits until this many times its own duration has gone by, so it costs about 3%."""
+_BYTES_PER_SECOND = 300e6
 
 
 class Snapshots:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, model: nn.Module) -> None:
         self.path = path
-        self._not_before = 0.0
+        guess = sum(value.nbytes for value in model.parameters()) / _BYTES_PER_SECOND
+        self._not_before = time.perf_counter() + WORK_PER_SAVE * guess
 
     @property
     def due(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field
 from torch import Tensor
 
-from sfda_engine.data.preprocessing import Augment
+from sfda_engine.data.augmentation import Augment
 from sfda_engine.hookspecs import ADAPT, MAIN
 from sfda_engine.model.layers import Head
 from sfda_engine.settings import Depth, Settings
@@ -85,15 +85,23 @@ class Recipe(Settings):
         ge=1,
         description="The steps over which t goes from 0 to 1, if not the stage's.",
     )
+    rate_drop: float = Field(
+        default=1,
+        gt=0,
+        le=1,
+        description="After this share of the steps, the rates fall to a tenth.",
+    )
     augment: Augment = Field(
         default="crop",
-        description="Random crops and flips, those with small shifts and turns, or none.",
+        description="none, crop (and flip), jitter (shifts and turns) or strong (colour too).",
     )
 
     def rate_factor(self, completed: int, total: int) -> float:
         """What the rates are multiplied by, with `completed` of `total` steps done."""
         time = completed / self.decay_steps if self.decay_steps else (completed + 1) / total
-        return (1 + self.rate_decay * time) ** -0.75
+        return (1 + self.rate_decay * time) ** -0.75 * (
+            0.1 if completed >= self.rate_drop * total else 1
+        )
 
 
 class Stage(Recipe):
@@ -104,6 +112,8 @@ class Stage(Recipe):
         depth: How much of the backbone that takes in; by default the run's `--depth`.
         head: In the `source` stage, a neck and classifier in place of the default ones.
         validate_source: Hold out a tenth of the source, and keep the weights that do best on it.
+        shared: Whether every plugin of the `adapt` stage takes part in this one too.
+        optional: Whether `start_stage` often skips it, so that the plan does not count on it.
         passes: Batches that go forward and back in an iteration, for the estimate of time, if
             that is not each stream's views for each phase's repeats.
     """
@@ -115,6 +125,8 @@ class Stage(Recipe):
     depth: Depth | None = None
     head: Head | None = None
     validate_source: bool = False
+    shared: bool = False
+    optional: bool = False
     passes: float | None = None
 
     def but(self, **changes: Any) -> Self:
@@ -129,6 +141,9 @@ class Setup:
     Attributes:
         classes: How many the model has.
         sizes: How many images each set has. A set that the run lacks is absent.
+        depth: How deep a stage trains unless it says otherwise.
+        deepest: How deep it may go: more than `depth` only with `--depth auto`.
+        prior_given: Whether the user stated the classes' shares, which are otherwise estimated.
         input_shape: (channels, height, width).
         small_backbone: Whether it is a digit net, which starts from random weights.
         trained: Whether the model came as a checkpoint, so that there is no `source` stage.
@@ -137,6 +152,8 @@ class Setup:
     classes: int
     sizes: Mapping[str, int]
     depth: Depth
+    deepest: Depth
+    prior_given: bool
     input_shape: tuple[int, int, int]
     small_backbone: bool
     trained: bool

@@ -1,19 +1,16 @@
 """What hooks see within an iteration."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
+from sfda_engine.model.modes import Mode, in_mode
 from sfda_engine.model.network import Outputs
 from sfda_engine.training.context import PseudoLabels
 from sfda_engine.training.passes import Passes
 from sfda_engine.training.stage import Setup, Stage
-
-Mode = Literal["train", "paused", "eval"]
 
 
 @dataclass(frozen=True)
@@ -38,13 +35,6 @@ class Batch:
         return self.known_labels
 
 
-@dataclass(frozen=True)
-class Forward(Outputs):
-    """A batch's outputs, with the backbone's (n, width) as well."""
-
-    backbone: Tensor
-
-
 @dataclass
 class Step:
     """One iteration.
@@ -52,6 +42,7 @@ class Step:
     Attributes:
         index: How many of the stage's `total` steps are done.
         modules: The stage's extra modules.
+        class_prior: (classes,) how common each class is taken to be.
         figures: Where a hook may put scalars to be logged as their mean over the epoch.
     """
 
@@ -61,11 +52,12 @@ class Step:
     index: int
     total: int
     modules: Mapping[str, nn.Module]
+    class_prior: Tensor
     figures: dict[str, Tensor]
     _batches: Mapping[str, Batch]
     _labels: PseudoLabels | None
     _passes: Passes
-    _shared: dict[tuple[int, Mode, bool], tuple[Tensor, Forward]]
+    _shared: dict[tuple[int, Mode, bool], tuple[Tensor, Outputs]]
 
     @property
     def progress(self) -> float:
@@ -82,36 +74,23 @@ class Step:
         rows = self.batch().rows
         return PseudoLabels(self._labels.probabilities[rows], self._labels.weights[rows])
 
-    def forward(self, inputs: Tensor | None = None, mode: Mode = "train") -> Forward:
+    def forward(self, inputs: Tensor | None = None, mode: Mode = "train") -> Outputs:
         """Run the network on `inputs`, by default the target batch.
 
         Plugins that ask for the same tensor share one pass, until the next update.
 
         Args:
             mode: `train` is the phase's own modes. `paused` is those, with BatchNorm's running
-                statistics left as they are. `eval` is eval mode throughout.
+                statistics left as they are. `eval` is eval mode throughout. `statistics` is eval
+                mode, but BatchNorm's running statistics become the mean over the stage's steps.
         """
         inputs = self.batch().inputs if inputs is None else inputs
         key = (id(inputs), mode, torch.is_grad_enabled())
         if key not in self._shared:
             network = self._passes.network
-            with _in_mode(network, mode):
+            with in_mode(network, mode, self.index):
                 encoded = self._passes.backbone(inputs)
                 features = network.neck(encoded)
                 # Holding `inputs` keeps its id from being reused.
-                self._shared[key] = inputs, Forward(features, network.classifier(features), encoded)
+                self._shared[key] = inputs, Outputs(features, network.classifier(features), encoded)
         return self._shared[key][1]
-
-
-@contextmanager
-def _in_mode(network: nn.Module, mode: Mode) -> Iterator[None]:
-    flag = "training" if mode == "eval" else "track_running_stats"
-    layers = () if mode == "train" else network.modules()
-    switched = [layer for layer in layers if layer.training and vars(layer).get(flag)]
-    try:
-        for layer in switched:
-            setattr(layer, flag, False)
-        yield
-    finally:
-        for layer in switched:
-            setattr(layer, flag, True)

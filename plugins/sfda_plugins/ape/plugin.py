@@ -104,6 +104,7 @@ class Ape:
         perturbed = step.forward(images + offset)
         compared = (clean.logits, perturbed.logits)
         if settings.perturbation == "reference":
+            assert clean.backbone is not None
             compared = (clean.backbone, F.normalize(perturbed.features, dim=1))
         per_entry = maths.divergence(*compared) / compared[0].shape[1]
         return {"perturbation": settings.perturbation_weight * per_entry}

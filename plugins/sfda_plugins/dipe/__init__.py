@@ -25,7 +25,7 @@ class DipeSettings(Settings):
     neighbours: int = Field(default=4, ge=0, description="n: how many vote on a label; 0 for none.")
 
 
-_PHOTOS = {"adapt.epochs": 15}
+_PAPER = {"adapt.epochs": 15, "class_prior": "uniform"}
 
 MANIFEST = Manifest(
     summary="Trains only domain-invariant weights, with neighbour-corrected labels.",
@@ -35,9 +35,22 @@ MANIFEST = Manifest(
     settings=DipeSettings,
     terms=("entropy", "diversity", "second_classifier", "pseudo_label"),
     presets={
-        "digits": {"adapt.epochs": 15, "pseudo_label_weight": 0.1},
-        "office31": _PHOTOS,
-        "office-home": {**_PHOTOS, "passive_share": 0.6},
-        "visda": {**_PHOTOS, "adapt.learning_rate": 0.001},
+        "digits": {**_PAPER, "pseudo_label_weight": 0.1},
+        "office31": _PAPER,
+        "office-home": {**_PAPER, "passive_share": 0.6},
+        "visda": {**_PAPER, "adapt.learning_rate": 0.001},
+    },
+    published={
+        "office31": {
+            "A→D": 96.6,
+            "A→W": 93.1,
+            "D→A": 75.5,
+            "D→W": 98.4,
+            "W→A": 77.2,
+            "W→D": 99.6,
+            "mean": 90.1,
+        },
+        "office-home": {"mean": 72.5},
+        "visda": {"S→R": 83.1, "mean": 83.1},
     },
 )

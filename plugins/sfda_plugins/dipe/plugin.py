@@ -52,13 +52,16 @@ class Dipe:
         settings, outputs = self.settings, step.forward()
         terms = {
             "entropy": settings.entropy_weight * entropy(outputs.probabilities).mean(),
-            "diversity": settings.diversity_weight * diversity_loss(outputs.probabilities),
+            "diversity": settings.diversity_weight
+            * diversity_loss(outputs.probabilities, step.class_prior),
             "pseudo_label": settings.pseudo_label_weight
             * step.pseudo_labels.cross_entropy(outputs.logits),
         }
         if SECOND in step.modules:
             second = step.modules[SECOND](outputs.features).softmax(dim=1)
-            terms[SECOND] = settings.second_classifier_weight * information_maximization(second)
+            terms[SECOND] = settings.second_classifier_weight * information_maximization(
+                second, step.class_prior
+            )
         return terms
 
     @hookimpl

@@ -6,7 +6,7 @@ from sfda_engine import Head, Layer
 
 
 def head(small_backbone: bool) -> Head:
-    """No neck, and a classifier of three linear layers."""
+    """A classifier of three linear layers, after a bottleneck if the backbone is a digit net."""
     width = 100 if small_backbone else 1024
     init: Literal["default", "small"] = "default" if small_backbone else "small"
     dropout = Layer(kind="dropout", amount=0.5)
@@ -16,7 +16,8 @@ def head(small_backbone: bool) -> Head:
         Layer(kind="batch_norm", init=init),
         Layer(kind="relu"),
     )
-    return Head(classifier=(*block, *block, dropout, Layer(kind="linear", init=init)))
+    neck = Head.bottleneck(dropout=True).neck if small_backbone else ()
+    return Head(neck=neck, classifier=(*block, *block, dropout, Layer(kind="linear", init=init)))
 
 
 def discriminator(width: int) -> nn.Sequential:

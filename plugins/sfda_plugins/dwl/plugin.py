@@ -3,7 +3,7 @@ from typing import Any, Final
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sfda_engine import Context, Phase, Setup, Stage, Step, Stream, during, hookimpl
+from sfda_engine import Context, Outputs, Phase, Setup, Stage, Step, Stream, during, hookimpl
 from sfda_plugins.dwl import DwlSettings, maths, networks
 
 DISCRIMINATOR, FIRST, SECOND = "discriminator", "classifier_1", "classifier_2"
@@ -64,17 +64,22 @@ class Dwl:
             SECOND: network.new_classifier(),
         }
 
-    def _inputs(self, step: Step, domain: str) -> Tensor:
-        inputs, sizes = step.batch(domain).inputs, step.setup.sizes
-        if not self.settings.sample_weighting or domain == "target":
-            return inputs
-        # Only the ratio is applied, so that the saved model takes target images as they are.
-        source, target = maths.sample_factors(sizes["source"], sizes["target"])
-        return inputs * (source / target)
+    def _forward(self, step: Step, domain: str, training: bool = True) -> Outputs:
+        if domain == "target":
+            return step.forward(mode="train" if training else "eval")
+        inputs, sizes = step.batch("source").inputs, step.setup.sizes
+        if step.stage.name == "source":
+            return step.forward(inputs)
+        if self.settings.sample_weighting:
+            # Only the ratio is applied, so that the saved model takes target images as they are.
+            source, target = maths.sample_factors(sizes["source"], sizes["target"])
+            inputs = inputs * (source / target)
+        # The saved model will see only the target, so BatchNorm keeps only its statistics.
+        return step.forward(inputs, mode="paused" if training else "eval")
 
     @hookimpl
     def losses(self, step: Step) -> dict[str, Tensor]:
-        logits = step.forward(self._inputs(step, "source")).logits
+        logits = self._forward(step, "source").logits
         return {"supervised": F.cross_entropy(logits, step.batch("source").labels)}
 
     @hookimpl(specname="losses")
@@ -116,11 +121,11 @@ class Dwl:
         return {"self_training": maths.self_training_loss(step.forward().logits)}
 
     def _verdicts(self, step: Step) -> list[Tensor]:
-        features = (step.forward(self._inputs(step, domain)).features for domain in DOMAINS)
+        features = (self._forward(step, domain).features for domain in DOMAINS)
         return [step.modules[DISCRIMINATOR](each) for each in features]
 
     def _opinions(self, step: Step, domain: str) -> list[Tensor]:
-        outputs = step.forward(self._inputs(step, domain))
+        outputs = self._forward(step, domain)
         return [outputs.logits, *(step.modules[name](outputs.features) for name in (FIRST, SECOND))]
 
     @hookimpl
@@ -128,7 +133,7 @@ class Dwl:
     def after_step(self, step: Step) -> None:
         for domain in DOMAINS:
             # In train mode, a last BatchNorm would give both domains the same mean.
-            outputs = step.forward(self._inputs(step, domain), mode="eval")
+            outputs = self._forward(step, domain, training=False)
             labels = step.batch(domain).labels if domain == "source" else outputs.logits.argmax(1)
             if domain not in self._moments:
                 width = outputs.features.shape[1]

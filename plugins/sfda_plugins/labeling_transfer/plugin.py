@@ -62,13 +62,15 @@ class LabelingTransfer:
 
         strength = self.settings.mix_strength
         share = float(torch.distributions.Beta(strength, strength).sample())
-        share, partners = min(share, 1 - share), torch.randperm(3 * size)
+        share = min(share, 1 - share)
+        partners, order = (
+            rows.to(inputs.device, non_blocking=True)
+            for rows in (torch.randperm(3 * size), maths.interleaving(size))
+        )
         inputs, targets = (x.lerp(x[partners], share) for x in (inputs, targets))
 
-        order = maths.interleaving(size)
-        logits = torch.cat([step.forward(group).logits for group in inputs[order].split(size)])[
-            order
-        ]
+        groups = inputs[order].split(size)
+        logits = torch.cat([step.forward(group).logits for group in groups])[order]
         consistency = maths.consistency_loss(logits[size:].softmax(dim=1), targets[size:])
         weight = self.settings.unlabeled_weight * (step.index + 1) / step.total
         return {

@@ -12,7 +12,7 @@ def rotated(images: Tensor, turns: Tensor) -> Tensor:
     """Each of (n, channels, size, size) images, turned anticlockwise by its (n,) quarter turns."""
     result = images.clone()
     for quarters in (1, 2, 3):
-        rows = (turns == quarters).nonzero()[:, 0].to(images.device)
+        rows = (turns == quarters).nonzero()[:, 0].to(images.device, non_blocking=True)
         result[rows] = images[rows].rot90(quarters, (2, 3))
     return result
 
@@ -51,4 +51,6 @@ class Rotation:
         # Turned images never occur at prediction time, so they stay out of BatchNorm's statistics.
         turned = step.forward(rotated(images, turns), mode="paused").features
         logits = step.modules[HEAD](torch.cat([upright, turned], dim=1))
-        return {"rotation": weight * F.cross_entropy(logits, turns.to(logits.device))}
+        return {
+            "rotation": weight * F.cross_entropy(logits, turns.to(logits.device, non_blocking=True))
+        }

@@ -29,13 +29,13 @@ class ShotImSettings(ShotSettings):
     )
 
 
-_PHOTOS = {"adapt.epochs": 15}
+_PAPER = {"adapt.epochs": 15, "class_prior": "uniform"}
 _PRESETS: dict[str, dict[str, Any]] = {
-    "digits": {"adapt.epochs": 15, "pseudo_label_weight": 0.1},
-    "office31": _PHOTOS,
-    "office-home": _PHOTOS,
-    "office-caltech": _PHOTOS,
-    "visda": {**_PHOTOS, "adapt.learning_rate": 0.001, "pseudo_label_delay": 1},
+    "digits": {**_PAPER, "pseudo_label_weight": 0.1},
+    "office31": _PAPER,
+    "office-home": _PAPER,
+    "office-caltech": _PAPER,
+    "visda": {**_PAPER, "adapt.learning_rate": 0.001, "pseudo_label_delay": 1},
     "partial-set": {"diversity_weight": 0.0, "min_class_size": 10},
     "semi-supervised": {"pseudo_label_weight": 0.1},
 }
@@ -48,6 +48,20 @@ SHOT = Manifest(
     handles=("labeled_target", "open_set"),
     terms=("entropy", "diversity", "pseudo_label", "labeled"),
     presets=_PRESETS,
+    published={
+        "digits": {"S→M": 98.9},
+        "office31": {
+            "A→D": 94.0,
+            "A→W": 90.1,
+            "D→A": 74.7,
+            "D→W": 98.4,
+            "W→A": 74.3,
+            "W→D": 99.9,
+            "mean": 88.6,
+        },
+        "office-home": {"mean": 71.8},
+        "visda": {"S→R": 82.9, "mean": 82.9},
+    },
 )
 
 SHOT_IM = replace(
@@ -59,6 +73,12 @@ SHOT_IM = replace(
         name: {key: value for key, value in preset.items() if key != "pseudo_label_weight"}
         for name, preset in _PRESETS.items()
     },
+    published={
+        "digits": {"S→M": 99.0},
+        "office31": {"mean": 87.3},
+        "office-home": {"mean": 70.5},
+        "visda": {"S→R": 80.4, "mean": 80.4},
+    },
 )
 
 SHOT_PLUS = Manifest(
@@ -66,4 +86,8 @@ SHOT_PLUS = Manifest(
     citation='Liang et al., "Source Data-absent Unsupervised Domain Adaptation through '
     'Hypothesis Transfer and Labeling Transfer", TPAMI 2021',
     includes={"shot": {}, "rotation": {}, "labeling-transfer": {}},
+    published={
+        "office31": {"A→D": 94.2, "A→W": 90.3, "D→A": 76.2, "W→A": 75.7},
+        "office-home": {"mean": 73.0},
+    },
 )

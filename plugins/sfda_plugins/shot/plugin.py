@@ -49,7 +49,8 @@ class Shot:
         )
         terms = {
             "entropy": settings.entropy_weight * known,
-            "diversity": settings.diversity_weight * diversity_loss(outputs.probabilities),
+            "diversity": settings.diversity_weight
+            * diversity_loss(outputs.probabilities, step.class_prior),
         }
         if settings.pseudo_label_weight and step.epoch >= settings.pseudo_label_delay:
             loss = labels.cross_entropy(outputs.logits)

@@ -1,0 +1,33 @@
+"""How common each class is in a target, judged from a model's outputs alone."""
+
+from torch import Tensor
+
+from sfda_engine.functional.graph import graph_embedding, propagated
+from sfda_engine.functional.information import class_shares, evenness, sureness
+
+_NARROW_BELOW = 0.45
+_UNIFORM_FROM = 0.78
+
+
+def is_narrow(logits: Tensor) -> bool:
+    """Whether (n, classes) logits come from what is nearly a single class.
+
+    Both such a target and a strong shift pile predictions onto one class. Taking away the mean
+    logit tells them apart: under a shift the images still differ by class, and stay sure.
+    """
+    centred = logits - logits.mean(dim=0)
+    return sureness(centred.softmax(dim=1)) < _NARROW_BELOW * sureness(logits.softmax(dim=1))
+
+
+def estimated_prior(features: Tensor, logits: Tensor) -> Tensor:
+    """(classes,) shares: uniform, unless (n, width) features and (n, classes) logits show that
+    classes are missing or rare."""
+    classes = logits.shape[1]
+    if is_narrow(logits):
+        return class_shares(logits.argmax(dim=1), classes)
+    # A shift biases every image towards the same classes, and centring removes that.
+    centred = logits - logits.mean(dim=0)
+    if evenness(class_shares(centred.argmax(dim=1), classes)) >= _UNIFORM_FROM:
+        return logits.new_full((classes,), 1 / classes)
+    smooth = propagated(graph_embedding(features), logits.softmax(dim=1))
+    return class_shares(smooth.argmax(dim=1), classes)

@@ -1,0 +1,39 @@
+"""Running a network in another mode for one pass."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+Mode = Literal["train", "paused", "eval", "statistics"]
+
+
+def statistics_layers(module: nn.Module) -> list[nn.Module]:
+    """Its layers that normalise by statistics kept from training."""
+    return [m for m in module.modules() if isinstance(m, _BatchNorm) and m.track_running_stats]
+
+
+@contextmanager
+def in_mode(network: nn.Module, mode: Mode, batches_done: int = 0) -> Iterator[None]:
+    """See `Step.forward`. `batches_done` is how many the statistics already average."""
+    changes: list[tuple[nn.Module, str, Any]] = []
+    if mode != "train":
+        training = [layer for layer in network.modules() if layer.training]
+        norms = [layer for layer in statistics_layers(network) if layer.training]
+        if mode == "paused":
+            changes += [(layer, "track_running_stats", False) for layer in norms]
+        elif mode == "eval":
+            changes += [(layer, "training", False) for layer in training]
+        else:
+            changes += [(layer, "training", False) for layer in training if layer not in norms]
+            changes += [(layer, "momentum", 1 / (batches_done + 1)) for layer in norms]
+    before = [(layer, name, getattr(layer, name)) for layer, name, _ in changes]
+    try:
+        for layer, name, value in changes:
+            setattr(layer, name, value)
+        yield
+    finally:
+        for layer, name, value in before:
+            setattr(layer, name, value)
