@@ -1,7 +1,7 @@
 """Adapt a trained image classifier to a new domain from unlabelled images.
 
-These names and `sfda_engine.functional` are the public API. They load on first use, so that
-a plugin's manifest and `sfda-engine --help` import no torch.
+These names, `sfda_engine.functional` and `sfda_engine.testing` are the public API. They load on
+first use, so that a plugin's manifest and `sfda-engine --help` import no torch.
 """
 
 from importlib import import_module
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sfda_engine.api.adaptation import train_source as train_source
     from sfda_engine.api.inference import evaluate as evaluate
     from sfda_engine.api.inference import predict as predict
+    from sfda_engine.benchmarking.runner import benchmark as benchmark
     from sfda_engine.errors import InputError as InputError
     from sfda_engine.errors import PluginError as PluginError
     from sfda_engine.hookspecs import during as during
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from sfda_engine.model.network import Outputs as Outputs
     from sfda_engine.model.storage import load_model as load_model
     from sfda_engine.plugin.manifest import Manifest as Manifest
+    from sfda_engine.results.comparison import report as report
     from sfda_engine.results.summary import Result as Result
     from sfda_engine.settings import Settings as Settings
     from sfda_engine.training.context import Context as Context
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "api.adaptation": ["adapt", "train_source"],
     "api.inference": ["evaluate", "predict"],
+    "benchmarking.runner": ["benchmark"],
     "errors": ["InputError", "PluginError"],
     "hookspecs": ["during", "hookimpl"],
     "model.exporting": ["export"],
@@ -44,6 +47,7 @@ _EXPORTS = {
     "model.network": ["Network", "Outputs"],
     "model.storage": ["load_model"],
     "plugin.manifest": ["Manifest"],
+    "results.comparison": ["report"],
     "results.summary": ["Result"],
     "settings": ["Settings"],
     "training.context": ["Context", "PseudoLabels"],

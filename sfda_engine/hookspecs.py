@@ -63,7 +63,7 @@ class Hooks(Protocol):
 
     @hookspec
     def update_rule(self, step: Step, parameters: Sequence[Parameter]) -> None:
-        """Move each parameter's `value` in place, from its `value.grad` and `active` mask.
+        """Move each parameter's `value` in place, from its `gradient` and `active` mask.
 
         It replaces the stage's optimiser and owns its momentum. Only one plugin may give it.
         Without one, the optimiser moves the active entries and the rest stay fixed.
@@ -89,8 +89,9 @@ class Hooks(Protocol):
     def start_stage(self, context: Context) -> Stage | str | None:
         """Decide about `context.stage` as it comes up, given the model and the last eval pass.
 
-        Return a changed stage, a reason to skip it, or None to run it as planned. A resumed
-        stage is not started again, so keep what you decide in the stage or in `state`.
+        Return a changed stage, a reason to skip it (empty, to skip it silently), or None to run
+        it as planned. A resumed stage is not started again, so keep what you decide in the stage
+        or in `state`.
         """
 
     @hookspec

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from sfda_engine.cli import models, plugins, runs
+from sfda_engine.cli import models, plugins, research, runs
 from sfda_engine.errors import InputError, PluginError
 
 app = typer.Typer(
@@ -19,8 +19,11 @@ for command in (
     models.predict,
     models.evaluate,
     models.export,
+    research.report,
+    research.benchmark,
     plugins.list_plugins,
     plugins.show_plugin,
+    plugins.new_plugin,
 ):
     app.command()(command)
 

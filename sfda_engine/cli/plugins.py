@@ -1,6 +1,8 @@
-"""`list-plugins` and `show-plugin`."""
+"""`list-plugins`, `show-plugin` and `new-plugin`."""
 
 import json
+import shlex
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -36,7 +38,11 @@ def list_plugins(as_json: o.Json = False) -> None:
     _print_table(["plugin", "summary", "needs", "can use", "from"], rows)
 
 
-def show_plugin(name: Annotated[str, typer.Argument(help="As `list-plugins` shows it.")]) -> None:
+def show_plugin(
+    name: Annotated[
+        str, typer.Argument(help="As `list-plugins` shows it.", autocompletion=o.plugin_names)
+    ],
+) -> None:
     """Show a method's paper, needs, settings and presets."""
     from sfda_engine.plugin.selection import select, split_choice
 
@@ -58,6 +64,21 @@ def show_plugin(name: Annotated[str, typer.Argument(help="As `list-plugins` show
     ]
     if rows:
         _print_table(["--set", "default", "meaning"], rows)
+
+
+def new_plugin(
+    name: Annotated[str, typer.Argument(help="In lower case, with dashes.")],
+    out: Annotated[Path | None, o.option(None, "The folder to write. Default: NAME.")] = None,
+) -> None:
+    """Write a small installable plugin to start a method from."""
+    from sfda_engine.plugin.scaffold import write_plugin
+
+    folder = write_plugin(name, out)
+    path = shlex.quote(str(folder) if folder.is_absolute() else f"./{folder}")
+    typer.echo(
+        f"Wrote {folder}. Next:\n  pip install -e {path}\n"
+        f"  sfda-engine run --plugin {name}\n  pytest {path}"
+    )
 
 
 def _entry(name: str) -> dict[str, Any]:

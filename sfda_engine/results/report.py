@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
-import jinja2
 import numpy as np
 import torch
 from PIL import Image
@@ -15,8 +14,8 @@ from torch.nn import functional as F
 
 from sfda_engine.data.decoding import decode
 from sfda_engine.data.preprocessing import Preprocessing
-from sfda_engine.files import write_atomically
 from sfda_engine.model.network import Decisions
+from sfda_engine.results.pages import write_page
 from sfda_engine.results.recorder import Findings
 from sfda_engine.results.scores import Scored, class_accuracies
 from sfda_engine.results.summary import Result
@@ -26,13 +25,6 @@ MOST_CLASSES = 40
 _THUMBNAILS = 16
 _MAP_POINTS = 400
 _THUMBNAIL = Preprocessing(image_size=112, mean=(0,), std=(1,), resize="shorter")
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("sfda_engine.results", "."),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
 
 
 def write_report(
@@ -49,7 +41,9 @@ def write_report(
         "Labels that changed": changed[:_THUMBNAILS],
         "The least sure": now.confidence.argsort()[:_THUMBNAILS],
     }
-    page = _TEMPLATES.get_template("report.html.jinja").render(
+    write_page(
+        "report",
+        result.folder / "report.html",
         result=result,
         rows=result_rows(result),
         change=change_in_words(result),
@@ -64,7 +58,6 @@ def write_report(
         },
         scores=role and _scores(before[role].labels, after[role].labels, sets[role].truth),
     )
-    write_atomically(result.folder / "report.html", page)
 
 
 def _shares(before: Tensor, after: Tensor, classes: int) -> list[tuple[int, float, float]]:

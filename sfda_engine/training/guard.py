@@ -53,7 +53,7 @@ def judge(known: dict[str, Tensor], now: Outputs) -> Health:
     may_lose = 2.5 * was**2 + 2 * doubt + 3 * one_image
     if clash < 0.7 * was:  # Mending a whole wrong cluster moves sure labels too.
         may_lose = max(may_lose, 0.15)
-    scattered = clash > 1.25 * was + 0.01 + 4 * one_image
+    scattered = clash > (1.25 + was / 2) * was + 0.01 + 4 * one_image
     if is_narrow(source):  # With one class, agreement is no better than chance, and means nothing.
         scattered, may_lose = False, min(may_lose, 0.3)
 

@@ -198,7 +198,7 @@ class Iterations:
         sum(learning[1:], learning[0]).backward()
         moved = [parameter for parameter in stepped if parameter.value.grad is not None]
         with torch.no_grad():
-            ranks.average_gradients([p.value.grad for p in moved if p.value.grad is not None])
+            ranks.average_gradients([parameter.gradient for parameter in moved])
             if rules := self._firing("update_rule", phase):
                 rules[0](step=step, parameters=moved)
             else:

@@ -83,6 +83,8 @@ class Trainer:
                 self._run_stage(planned)
                 position.next_stage()
             self._meet_target()
+            if position.ailment:
+                raise Breakdown(f"{position.ailment}, at the end of {position.finished[-1]}")
         except Breakdown as breakdown:
             if position.reference is None:
                 raise InputError(
@@ -189,8 +191,6 @@ class Trainer:
             position.modules |= {name: module.state_dict() for name, module in modules.items()}
             self.observer.may_save(self)
 
-        if position.ailment:
-            raise Breakdown(f"{position.ailment}, at the end of {stage.name}")
         if held and position.best:
             self.passes.network.load_state_dict(position.best.pop("weights"), strict=False)
         position.finished.append(stage.name)
@@ -205,7 +205,7 @@ class Trainer:
             with torch.no_grad():
                 decision = hook(context=self._context(stage, {}, hooks))
             if isinstance(decision, str):
-                if not stage.optional:
+                if decision and not stage.optional:
                     self._say(f"Skipped {stage.name}: {decision}.")
                 return None
             stage = decision or stage

@@ -42,6 +42,12 @@ class Parameter:
     weight_decay: float
     active: Tensor | bool = True
 
+    @property
+    def gradient(self) -> Tensor:
+        """Only an update rule has it."""
+        assert self.value.grad is not None
+        return self.value.grad
+
 
 def frozen_parameters(backbone: nn.Module, stage: Stage) -> set[nn.Parameter]:
     """The backbone's parameters that this stage leaves alone."""
@@ -97,7 +103,7 @@ class Optimizer:
     def _step_alike(self, group: list[Parameter]) -> None:
         first = group[0]
         weights: list[Tensor] = [p.value for p in group]
-        gradients = [p.value.grad for p in group if p.value.grad is not None]
+        gradients = [p.gradient for p in group]
         means, *rest = map(list, zip(*map(self._buffers, group), strict=True))
         if self._kind == "adam":
             adam(

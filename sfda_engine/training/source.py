@@ -7,7 +7,10 @@ from sfda_engine.hookspecs import hookimpl
 from sfda_engine.training.stage import Setup, Stage
 from sfda_engine.training.step import Step
 
-LABEL_SMOOTHING = 0.1
+
+def supervised_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """Smoothed cross-entropy of (n, classes) against (n,) classes or (n, classes) probabilities."""
+    return F.cross_entropy(logits, labels, label_smoothing=0.1)
 
 
 class SourceTraining:
@@ -18,7 +21,4 @@ class SourceTraining:
     @hookimpl
     def losses(self, step: Step) -> dict[str, Tensor]:
         batch = step.batch("source")
-        logits = step.forward(batch.inputs).logits
-        return {
-            "supervised": F.cross_entropy(logits, batch.labels, label_smoothing=LABEL_SMOOTHING)
-        }
+        return {"supervised": supervised_loss(step.forward(batch.inputs).logits, batch.labels)}

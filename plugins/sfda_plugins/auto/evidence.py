@@ -14,6 +14,7 @@ from sfda_engine.functional import (
 _SAMPLE = 4096
 _FEWEST_IN_A_CLASS = 8
 _CLEARER_BY = 1.7
+_SETTLED_BELOW = 0.03
 _MUDDLED_ABOVE = 0.25
 
 
@@ -41,6 +42,11 @@ class Evidence:
     def clearer(self) -> bool:
         """Smoothing always removes some clashes. Mending a shift's errors removes far more."""
         return self.before > _CLEARER_BY * self.after
+
+    @property
+    def settled(self) -> bool:
+        """The model's own labels already follow the clusters."""
+        return self.before < _SETTLED_BELOW
 
     @property
     def muddled(self) -> bool:

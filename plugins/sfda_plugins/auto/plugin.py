@@ -46,18 +46,23 @@ class Auto:
     @during(stage=DEEPEN)
     def choose_depth(self, context: Context) -> Stage | str:
         depth, target = context.setup.deepest, context.target
-        if "bn-stats" in context.finished:
-            why = "the shift is strong"
-        elif is_narrow(target.logits):
-            return "the target is nearly one class"
-        elif context.setup.small_backbone:
-            why = "a small network's features are only good for its source"
-        elif sureness(target.probabilities) < _UNSURE_BELOW and self._evidence(context).muddled:
+        strong, small = "bn-stats" in context.finished, context.setup.small_backbone
+        unsure = sureness(target.probabilities) < _UNSURE_BELOW
+        if not strong and (is_narrow(target.logits) or not (small or unsure)):
+            return "there is no sign of a strong shift"
+        evidence = self._evidence(context)
+        if evidence.too_few or evidence.settled:
+            return "there is nothing to learn from"
+        if strong or small:
+            why = (
+                "the shift is strong"
+                if strong
+                else "a small network's features suit only its source"
+            )
+        elif evidence.muddled:
             why, depth = "the frozen features mix the classes", 2 if depth == "all" else depth
         else:
             return "the frozen features will do"
-        if self._evidence(context).too_few:
-            return "there are too few images"
         # Half the epochs at a shallower depth still do more than a step or two at the full one.
         for option in (depth, *(n for n in (2, 1) if depth == "all" or n < int(depth))):
             stage = context.stage.but(depth=option)
@@ -71,7 +76,7 @@ class Auto:
     @during(stage="adapt")
     def choose_head(self, context: Context) -> str | None:
         if DEEPEN in context.finished:
-            return "the head was trained along with the backbone"
+            return ""
         evidence = self._evidence(context)
         if evidence.too_few:
             return f"about {evidence.class_size:.0f} images a class are too few to learn from"

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,6 +11,11 @@ from sfda_engine.functional import nearest_neighbours, sgd_step
 def invariant_share(progress: float, passive_share: float) -> float:
     """τ, which climbs from 1 − d to almost 1 as `progress` goes from 0 to 1."""
     return 1 - passive_share * (1 - math.tanh(5 * progress))
+
+
+def score(source: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+    """High where a weight and the source's are both large, and agree in sign."""
+    return torch.add(source, weight, out=out).abs_()
 
 
 def threshold(scores: Tensor, share: float) -> Tensor:
@@ -36,22 +42,25 @@ def corrected_labels(features: Tensor, labels: Tensor, neighbours: int) -> Tenso
 
 
 def update(
-    weight: Tensor,
-    gradient: Tensor,
-    velocity: Tensor,
-    active: Tensor | bool,
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    velocities: list[Tensor],
+    masks: list[Tensor | bool],
     *,
     rate: float,
     momentum: float,
     weight_decay: float,
 ) -> None:
     """In place: Nesterov SGD on active entries; the rest shrink by ηλ and lose their momentum."""
-    shrunk = None if active is True else weight.sign().mul_(-rate * weight_decay).add_(weight)
-    sgd_step(
-        [weight], [gradient], [velocity], rate=rate, momentum=momentum, weight_decay=weight_decay
-    )
-    if shrunk is not None:
-        kept = torch.as_tensor(active, device=weight.device).view(torch.uint8).to(weight.dtype)
-        # With weights of 0 and 1 this picks exactly, and on a CPU is far faster than `where`.
-        torch.lerp(shrunk, weight, kept, out=weight)
-        velocity.mul_(kept)
+    step = partial(sgd_step, rate=rate, momentum=momentum, weight_decay=weight_decay)
+    whole = [index for index, mask in enumerate(masks) if mask is True]
+    step(*([tensors[index] for index in whole] for tensors in (weights, gradients, velocities)))
+    # One tensor at a time, so that each stays in the cache through its several passes.
+    for weight, gradient, velocity, mask in zip(weights, gradients, velocities, masks, strict=True):
+        if mask is not True:
+            shrunk = torch.add(weight, weight.sign(), alpha=-rate * weight_decay)
+            step([weight], [gradient], [velocity])
+            kept = torch.as_tensor(mask, device=weight.device).view(torch.uint8).to(weight.dtype)
+            # With weights of 0 and 1 this picks exactly, and on a CPU is far faster than `where`.
+            torch.lerp(shrunk, weight, kept, out=weight)
+            velocity.mul_(kept)

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -92,26 +93,25 @@ class Dipe:
         for (name, weight), room in zip(ranked.items(), self._scores.split(sizes), strict=True):
             if name not in source:
                 source[name] = weight.clone()
-            scores[name] = room.as_strided(weight.shape, weight.stride())
-            torch.add(source[name], weight, out=scores[name]).abs_()
+            out = room.as_strided(weight.shape, weight.stride())
+            scores[name] = maths.score(source[name], weight, out)
         return scores
 
     @hookimpl
     def update_rule(self, parameters: Sequence[Parameter]) -> None:
         velocities = self.memory["velocity"]
-        for parameter in parameters:
-            weight = parameter.value
-            if parameter.name not in velocities:
-                velocities[parameter.name] = torch.zeros_like(weight)
-            assert weight.grad is not None
+        for parameter in (p for p in parameters if p.name not in velocities):
+            velocities[parameter.name] = torch.zeros_like(parameter.value)
+        for (rate, momentum), alike in groupby(parameters, key=lambda p: (p.rate, p.momentum)):
+            group = list(alike)
             maths.update(
-                weight,
-                weight.grad,
-                velocities[parameter.name],
-                parameter.active,
-                rate=parameter.rate,
-                momentum=parameter.momentum,
-                weight_decay=parameter.weight_decay,
+                [p.value for p in group],
+                [p.gradient for p in group],
+                [velocities[p.name] for p in group],
+                [p.active for p in group],
+                rate=rate,
+                momentum=momentum,
+                weight_decay=group[0].weight_decay,
             )
 
     @hookimpl

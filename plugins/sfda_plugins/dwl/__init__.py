@@ -47,7 +47,15 @@ MANIFEST = Manifest(
     factory="sfda_plugins.dwl.plugin:Dwl",
     settings=DwlSettings,
     needs=("source",),
-    terms=("supervised",),
+    terms=(
+        "supervised",
+        "discriminator",
+        "classifiers",
+        "disagreement",
+        "alignment",
+        "discrepancy",
+        "self_training",
+    ),
     presets={
         "demo": {"adapt.epochs": 6, "adapt.steps_per_epoch": 15},
         "digits": {

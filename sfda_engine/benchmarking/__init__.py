@@ -1,0 +1,1 @@
+"""Tasks × methods × seeds, and the table that they fill."""

@@ -1,0 +1,71 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import sfda_engine
+from sfda_engine.testing import toy
+from sfda_engine.testing.conformance import Bench
+from sfda_engine.training import guard
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SFDA_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def data():
+    if "SFDA_DATA" not in os.environ:
+        pytest.skip("set SFDA_DATA to a folder with digits/ and office31/")
+    return Path(os.environ["SFDA_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def stripes(tmp_path_factory):
+    """A folder with source.npz, target.npz, and `model`, which is trained on the first."""
+    folder = tmp_path_factory.mktemp("stripes")
+    toy.save(folder / "target.npz", *toy.stripes(96, seed=1, shifted=True))
+    source = toy.save(folder / "source.npz", *toy.stripes(192, seed=0))
+    sfda_engine.train_source(
+        source, backbone="lenet-bn", image_size=16, epochs=6, out=folder / "model", quiet=True
+    )
+    return folder
+
+
+@pytest.fixture
+def run(stripes, tmp_path):
+    """`adapt` on the stripes, briefly. Options override its own."""
+    numbers = iter(range(1000))
+
+    def run(**options):
+        defaults = {"checkpoint": stripes / "model", "target": stripes / "target.npz"}
+        defaults |= {"plugin": "shot", "epochs": 2, "quiet": True, "report": False, "device": "cpu"}
+        return sfda_engine.adapt(**{"out": tmp_path / f"run{next(numbers)}", **defaults, **options})
+
+    return run
+
+
+@pytest.fixture
+def no_guard(monkeypatch):
+    """For tests of mechanics: on toy data, the guard may rightly undo what they compare."""
+    monkeypatch.setattr(guard, "judge", lambda *_: guard.Health({}))
+
+
+@pytest.fixture
+def bench(tmp_path, no_guard):
+    """Short runs of some plugins, given just what they need."""
+    numbers = iter(range(1000))
+
+    def bench(*plugins, **settings):
+        folder = tmp_path / f"bench{next(numbers)}"
+        folder.mkdir()
+        return Bench(folder, list(plugins), settings)
+
+    return bench

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+import timm
+import torch
+
+from helpers import changed, history, weights
+from sfda_engine.testing import toy
+from sfda_plugins.auto.evidence import Evidence
+from sfda_plugins.bn_stats.plugin import is_clearer
+
+
+def stages(result):
+    return list(dict.fromkeys(line["stage"] for line in history(result)))
+
+
+def test_it_is_the_default_and_says_what_it_chose(run):
+    result = run(plugin=None, epochs=None)
+    assert stages(result)[-1] == "deepen"
+    assert "Chose to train every layer" in result.reason
+    assert result.accuracy_after >= max(95, result.accuracy_before)
+
+
+def test_depth_caps_it(run, stripes):
+    result = run(plugin="auto", epochs=None, depth="head")
+    moved = changed(weights(result), weights(stripes / "model"))
+    assert not any("backbone" in key for key in moved)
+    assert set(stages(result)) <= {"adapt"}
+
+
+@pytest.mark.parametrize("depth", [None, "head"])
+def test_it_keeps_the_source_model_when_there_is_no_shift(run, stripes, tmp_path, depth):
+    target = toy.save(tmp_path / "same.npz", *toy.stripes(96, seed=5))
+    result = run(plugin="auto", epochs=None, depth=depth, target=target)
+    assert result.verdict == "kept_source"
+    assert not changed(weights(result), weights(stripes / "model"))
+
+
+def test_it_keeps_the_source_model_for_a_handful_of_images(run, tmp_path):
+    target = toy.save(tmp_path / "few.npz", *toy.stripes(9, seed=5, shifted=True))
+    result = run(plugin="auto", epochs=None, target=target)
+    assert (result.verdict, "too few" in result.reason) == ("kept_source", True)
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_convnext"])
+def test_it_mends_a_layernorm_backbones_plain_classifier(run, tmp_path, name):
+    """Flat colours cluster under any backbone. The classifier is fitted to a narrow sample."""
+    torch.manual_seed(0)
+    model = timm.create_model(name, num_classes=3, **({"img_size": 32} if "vit" in name else {}))
+    random, labels = np.random.default_rng(0), np.arange(150) % 3
+    colours = (60 + 120 * np.eye(3))[labels] + random.normal(0, 8, (150, 3))
+    images = np.broadcast_to(colours[:, None, None].astype(np.uint8), (150, 32, 32, 3))
+    with torch.no_grad():
+        inputs = torch.tensor(images).permute(0, 3, 1, 2) / 127.5 - 1
+        features = model.eval().forward_head(model.forward_features(inputs), pre_logits=True)
+        wanted = 3 * torch.eye(3)[labels] + 2 * torch.randn(150, 3)
+        classifier = model.get_classifier()
+        classifier.weight.copy_((torch.linalg.pinv(features, rtol=1e-4) @ wanted).T)
+        classifier.bias.zero_()
+    target = toy.save(tmp_path / "colours.npz", images, labels)
+    served = {"image_size": 32, "crop": 1, "mean": 0.5, "std": 0.5}
+    result = run(plugin="auto", epochs=None, checkpoint=model, target=target, **served)
+    assert result.accuracy_after > result.accuracy_before + 3
+    model.load_state_dict(result.state_dict())
+
+
+def test_the_targets_statistics_must_inform_and_not_just_spread():
+    piled = torch.tensor([[0.6, 0.2, 0.2]] * 3)
+    sure = torch.tensor([[0.95, 0.03, 0.02]] * 3)
+    varied = 0.2 + 0.4 * torch.eye(3)
+    assert is_clearer(piled, varied)
+    assert not is_clearer(sure, varied)
+    assert not is_clearer(varied, piled)
+
+
+def test_smoothing_alone_is_no_evidence_of_a_shift():
+    assert not Evidence(before=0.23, after=0.16, class_size=30).clearer
+    assert Evidence(before=0.28, after=0.05, class_size=30).clearer

@@ -1,0 +1,30 @@
+"""Run by torchrun: every built-in plugin on each rank, keeping that rank's own weights."""
+
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import sfda_engine
+from sfda_engine import ranks
+from sfda_engine.training import guard
+from sfda_engine.training.loop import Trainer
+
+folder, run = Path(sys.argv[1]), Trainer.run
+found = {}
+
+
+def run_and_keep(trainer):
+    run(trainer)
+    found[name] = trainer.passes.network.state_dict()
+
+
+with (
+    ranks.joined("cpu"),
+    mock.patch.object(Trainer, "run", run_and_keep),
+    mock.patch.object(guard, "judge", return_value=guard.Health({})),
+):
+    for name, options in torch.load(folder / "runs.pt", weights_only=False).items():
+        sfda_engine.adapt(out=folder / name, **options)
+    torch.save(found, folder / f"rank-{ranks.index()}.pt")
