@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
 import sfda_engine
@@ -28,13 +29,25 @@ def data():
 
 
 @pytest.fixture(scope="session")
+def pretrained():
+    def fetch(name):
+        try:
+            hf_hub_download(f"timm/{name}", "model.safetensors")
+        except OSError as error:
+            pytest.skip(f"cannot download {name}: {error}")
+        return name
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
 def stripes(tmp_path_factory):
     """A folder with source.npz, target.npz, and `model`, which is trained on the first."""
     folder = tmp_path_factory.mktemp("stripes")
     toy.save(folder / "target.npz", *toy.stripes(96, seed=1, shifted=True))
     source = toy.save(folder / "source.npz", *toy.stripes(192, seed=0))
     sfda_engine.train_source(
-        source, backbone="lenet-bn", image_size=16, epochs=6, out=folder / "model", quiet=True
+        source, backbone="lenet-bn", image_size=16, epochs=20, out=folder / "model", quiet=True
     )
     return folder
 

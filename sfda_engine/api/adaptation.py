@@ -10,7 +10,7 @@ from typing import Any
 
 from sfda_engine import ranks
 from sfda_engine.api.job import Job, check_alike
-from sfda_engine.api.options import CONFIG_VERSION, Options
+from sfda_engine.api.options import Options, as_config
 from sfda_engine.api.processes import in_processes
 from sfda_engine.api.request import Request, request
 from sfda_engine.errors import InputError
@@ -88,9 +88,11 @@ def _run(asked: Request, reporter: Reporter) -> Result:
     folder = replace(ranks.from_leader(asked.folder), writes=ranks.leads())
     jobs = _jobs(options, reporter)
     # The members' recipes follow their own sources' sizes, so an ensemble pins none.
-    resolved = jobs[0].resolved() if len(jobs) == 1 else config.model_dump() | options.asked
+    resolved = (
+        jobs[0].resolved() if len(jobs) == 1 else as_config(config.model_dump(), options.asked)
+    )
     if not asked.resuming:
-        folder.create({"format_version": CONFIG_VERSION, **resolved})
+        folder.create(resolved)
     planned = time.perf_counter()
     with folder.locked():
         try:

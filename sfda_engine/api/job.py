@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from sfda_engine import ranks
-from sfda_engine.api.options import IMAGE_OPTIONS, Options
+from sfda_engine.api.options import IMAGE_OPTIONS, Options, as_config
 from sfda_engine.api.recipe import RunRecipe
 from sfda_engine.api.run_data import Loaded, RunData, list_sets
 from sfda_engine.api.starting_point import starting_point
@@ -49,7 +49,10 @@ class Job:
 
         seed_everything(config.seed, "network")
         self._imported, classes = starting_point(
-            options, checkpoint, sets.get("source"), self._predictions and self._predictions.classes
+            options,
+            checkpoint,
+            sets.get("source"),
+            self._predictions.classes if self._predictions else None,
         )
         network, preprocessing = self._imported.network, self._imported.preprocessing
         self.model = Model([network], classes, preprocessing)
@@ -95,7 +98,7 @@ class Job:
         if not self._setup.trained:
             options["backbone"] = self._imported.network.architecture.backbone
         images = self.model.preprocessing.model_dump(include=set(IMAGE_OPTIONS))
-        return options | images | self._recipe.resolved(self._plan)
+        return as_config(options | images, self._recipe.resolved(self._plan))
 
     @cached_property
     def _costs(self) -> Costs:

@@ -171,7 +171,15 @@ def _read_config(path: Path, main_stage: str) -> dict[str, Any]:
         raise InputError(f"{path} was written by a newer sfda-engine. Upgrade to use it.")
     options = {key.replace("-", "_"): v for key, v in content.items() if not isinstance(v, dict)}
     tables = {key: value for key, value in content.items() if isinstance(value, dict)}
-    return _flatten({**options, "set": tables}, path.parent, main_stage, {})
+    nested = tables.pop("set", {})
+    return _flatten({**options, "set": tables | nested}, path.parent, main_stage, {})
+
+
+def as_config(options: Mapping[str, Any], sections: Sections) -> dict[str, Any]:
+    """What `_read_config` reads back. A section with an option's name goes under `set`."""
+    nested = {name: values for name, values in sections.items() if name in Config.model_fields}
+    plain = {name: values for name, values in sections.items() if name not in nested}
+    return {"format_version": CONFIG_VERSION, **options, **plain, "set": nested or None}
 
 
 def _flatten(

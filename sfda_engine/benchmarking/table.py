@@ -28,9 +28,10 @@ class Cell:
 
     @property
     def score(self) -> float | None:
-        result = self.result
-        return result and (
-            result.mean_class_accuracy_after if self.per_class else result.accuracy_after
+        if self.result is None:
+            return None
+        return (
+            self.result.mean_class_accuracy_after if self.per_class else self.result.accuracy_after
         )
 
     def __str__(self) -> str:

@@ -6,6 +6,7 @@ from sfda_engine.functional.graph import graph_embedding, propagated
 from sfda_engine.functional.information import class_shares, evenness, sureness
 
 _NARROW_BELOW = 0.45
+_SURE_FROM = 0.3
 _UNIFORM_FROM = 0.78
 
 
@@ -15,8 +16,8 @@ def is_narrow(logits: Tensor) -> bool:
     Both such a target and a strong shift pile predictions onto one class. Taking away the mean
     logit tells them apart: under a shift the images still differ by class, and stay sure.
     """
-    centred = logits - logits.mean(dim=0)
-    return sureness(centred.softmax(dim=1)) < _NARROW_BELOW * sureness(logits.softmax(dim=1))
+    raw, centred = (sureness(x.softmax(dim=1)) for x in (logits, logits - logits.mean(dim=0)))
+    return raw >= _SURE_FROM and centred < _NARROW_BELOW * raw
 
 
 def estimated_prior(features: Tensor, logits: Tensor) -> Tensor:

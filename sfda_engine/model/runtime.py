@@ -57,7 +57,7 @@ class Runtime:
     def place(self, network: Network) -> None:
         network.to(self.device)
         if _layout(network) == torch.channels_last:
-            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            network.to(memory_format=torch.channels_last)
 
     def laid_out(self, network: Network, images: Tensor) -> Tensor:
         return images.contiguous(memory_format=_layout(network))

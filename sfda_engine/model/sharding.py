@@ -4,7 +4,9 @@ The loss is the same on every process, and their gradients are averaged. So each
 of the backward pass counts `ranks.count()` times.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,13 +20,24 @@ from sfda_engine import ranks
 def sharded(backbone: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     if not 1 < ranks.count() <= len(inputs):
         return backbone(inputs)
-    gpus = [inputs.device] if inputs.is_cuda else []
-    # Dropout must differ between the parts, and leave the generators that they share in step.
-    with torch.random.fork_rng(gpus), _SharedStatistics():
-        torch.manual_seed(int(torch.randint(2**31, ())) + ranks.index())
+    with _own_randomness(inputs.device), _SharedStatistics():
         own = backbone(_Part.apply(inputs))
-    torch.rand(())  # So that the next batch gets another seed.
     return _Whole.apply(own, len(inputs))
+
+
+@contextmanager
+def _own_randomness(device: torch.device) -> Iterator[None]:
+    """Dropout must differ between the parts, and leave the generators that they share in step."""
+    state = (
+        partial(torch.cuda.get_rng_state, device) if device.type == "cuda" else torch.get_rng_state
+    )
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(int(torch.randint(2**31, ())) + ranks.index())
+        before = state()
+        yield
+        drew = not state().equal(before)
+    if drew:
+        torch.rand(())  # So that the next batch gets another seed.
 
 
 def _assembled(part: Tensor, length: int) -> Tensor:
@@ -40,7 +53,7 @@ class _Part(torch.autograd.Function):
         return whole[ranks.share(len(whole))].clone()
 
     @staticmethod
-    def backward(context: Any, gradient: Any) -> Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: Any) -> Tensor:
         return _assembled(gradient, context.length) / ranks.count()
 
 
@@ -50,7 +63,7 @@ class _Whole(torch.autograd.Function):
         return _assembled(part, length)
 
     @staticmethod
-    def backward(context: Any, gradient: Any) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Any) -> tuple[Tensor, None]:
         return gradient[ranks.share(len(gradient))] * ranks.count(), None
 
 
@@ -60,7 +73,7 @@ class _Sum(torch.autograd.Function):
         return ranks.summed(values.clone())
 
     @staticmethod
-    def backward(context: Any, gradient: Any) -> Tensor:  # type: ignore[override]
+    def backward(context: Any, gradient: Any) -> Tensor:
         return ranks.summed(gradient.contiguous().clone())
 
 

@@ -52,10 +52,10 @@ def report(
 
 
 def _flat(config: dict[str, Any], section: str = "") -> dict[str, str]:
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in config.items():
         if isinstance(value, dict):
-            flat |= _flat(value, f"{key}.")
+            flat |= _flat(value, "" if key == "set" else f"{key}.")
         else:
             flat[section + key] = (
                 " ".join(map(str, value)) if isinstance(value, list) else str(value)

@@ -29,7 +29,7 @@ from sfda_engine.training.snapshots import Snapshots
 from sfda_engine.training.stage import Setup
 
 Weights = dict[str, Tensor]
-_SIZE = 48
+_SIZE = 72
 _SOURCE = toy.stripes(2 * _SIZE, seed=0)
 
 
@@ -103,7 +103,7 @@ class Bench:
 
         self._recipe = RunRecipe(resolve({"plugin": plugins, "target": "toy"}, None, ADAPT))
         hooks = self._recipe.composition.hooks
-        if not hooks("losses") and not hooks("stages"):
+        if all(hook.plugin == SOURCE for hook in (*hooks("losses"), *hooks("stages"))):
             plugins = [*plugins, learner.__file__]
         options = resolve({"plugin": plugins, "target": "toy", "set": settings}, None, ADAPT)
         self._recipe, self.selections = RunRecipe(options), options.selections
@@ -143,7 +143,7 @@ class Bench:
             save(snapshots, state)
             raise _Interrupted
 
-        objects = {"guide": self.options.get("guide"), "quiet": True}
+        objects: dict[str, Any] = {"guide": self.options.get("guide"), "quiet": True}
         with mock.patch.multiple(Snapshots, save=save_and_stop, due=True):
             try:
                 return self.run()
@@ -164,7 +164,7 @@ def _source_model() -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         source, out = toy.save(Path(folder, "source.npz"), *_SOURCE), Path(folder, SOURCE)
         train_source(
-            source, backbone="lenet-bn", image_size=16, epochs=2, device="cpu", out=out, quiet=True
+            source, backbone="lenet-bn", image_size=16, epochs=15, device="cpu", out=out, quiet=True
         )
         return (out / MODEL_FILE).read_bytes()
 

@@ -1,4 +1,4 @@
-"""A tiny domain shift, made on the spot: three kinds of stripes, which the target dims."""
+"""A tiny domain shift, made on the spot: three kinds of stripes, dim and noisy in the target."""
 
 from pathlib import Path
 
@@ -15,7 +15,8 @@ def stripes(count: int, seed: int, shifted: bool = False) -> tuple[np.ndarray, n
     y, x = np.mgrid[:_SIDE, :_SIDE]
     waves = np.stack([x, y, x + y])[labels] + random.uniform(0, 1.5, (count, 1, 1))
     images = 0.5 + 0.3 * np.sin(waves) + random.normal(0, 0.15, waves.shape)
-    images = 0.4 * images + 0.03 * x if shifted else images
+    if shifted:
+        images = 0.5 * images + 0.02 * x + random.normal(0, 0.17, waves.shape)
     return (255 * images.clip(0, 1)).astype(np.uint8), labels
 
 

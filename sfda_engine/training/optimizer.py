@@ -62,7 +62,8 @@ def trained_parameters(
     network: Network, modules: Mapping[str, nn.Module], stage: Stage
 ) -> list[Parameter]:
     frozen = frozen_parameters(network.backbone, stage)
-    parts = {**{part: network.get_submodule(part) for part in stage.trains}, **modules}
+    parts: dict[str, nn.Module] = {part: network.get_submodule(part) for part in stage.trains}
+    parts |= modules
     described = (p for part, module in parts.items() for p in _described(part, module, stage))
     return [parameter for parameter in described if parameter.value not in frozen]
 

@@ -7,6 +7,7 @@ from typing import Any
 from sfda_engine.errors import InputError, some
 from sfda_engine.hookspecs import ADAPT, SOURCE
 from sfda_engine.plugin.composition import Composition
+from sfda_engine.plugin.selection import needs
 from sfda_engine.settings import validated
 from sfda_engine.training.stage import Recipe, Setup, Stage
 
@@ -56,9 +57,27 @@ def plan_stages(
         if owners := [p.plugins[0] for p in plan if p.stage.name == name and p is not planned]:
             raise InputError(f"{planned.plugins[0]} and {owners[0]} clash: both add stage {name}.")
         if planned.stage.shared and shared:
-            planned.plugins = shared[0].plugins
+            _join(planned, shared[0])
         planned.stage = _settled(planned.stage, setup, changes.get(name, {}))
+    for planned in (planned for planned in plan if planned.stage.depth == "head"):
+        taking_part = [s for s in composition.selections if s.name in planned.plugins]
+        for selection in (s for s in taking_part if needs([s], "pixels")):
+            raise InputError(
+                f"{planned.plugins[0]} and {selection.name} clash: {selection.name} needs pixels, "
+                f"and stage {planned.stage.name} trains on cached features."
+            )
     return plan
+
+
+def _join(planned: Planned, adapt: Planned) -> None:
+    owner, leader = planned.plugins[0], adapt.plugins[0]
+    if owner != leader:
+        raise InputError(
+            f"{leader} and {owner} clash: {owner} decides where the others' losses are used, so "
+            f"it must lead. Name it first: --plugin {owner} ..."
+        )
+    planned.plugins = adapt.plugins
+    planned.stage = planned.stage.but(streams={**adapt.stage.streams, **planned.stage.streams})
 
 
 def _offers(composition: Composition, setup: Setup) -> dict[str, list[Stage]]:

@@ -13,11 +13,20 @@ def stages(result):
     return list(dict.fromkeys(line["stage"] for line in history(result)))
 
 
-def test_it_is_the_default_and_says_what_it_chose(run):
-    result = run(plugin=None, epochs=None)
-    assert stages(result)[-1] == "deepen"
+def test_it_is_the_default_and_goes_deep_on_the_demo(tmp_path):
+    result = sfda_engine.adapt(out=tmp_path, quiet=True, report=False)
+    assert stages(result) == ["source", "deepen"]
     assert "Chose to train every layer" in result.reason
-    assert result.accuracy_after >= max(95, result.accuracy_before)
+    assert result.accuracy_after > result.accuracy_before + 25
+
+
+def test_it_stops_at_the_statistics_if_they_are_enough(run):
+    result = run(plugin="auto", epochs=None)
+    assert (stages(result), "Chose the target's own statistics" in result.reason) == (
+        ["bn-stats"],
+        True,
+    )
+    assert result.accuracy_after > result.accuracy_before + 5
 
 
 def test_depth_caps_it(run, stripes):
@@ -41,20 +50,24 @@ def test_it_keeps_the_source_model_for_a_handful_of_images(run, tmp_path):
     assert (result.verdict, "too few" in result.reason) == ("kept_source", True)
 
 
-@pytest.mark.parametrize("name", ["test_vit", "test_convnext"])
+@pytest.mark.parametrize("name", ["test_vit", "convnext_atto"])
 def test_it_mends_a_layernorm_backbones_plain_classifier(run, tmp_path, name):
-    """Flat colours cluster under any backbone. The classifier is fitted to a narrow sample."""
+    """Flat colours cluster under any backbone."""
     torch.manual_seed(0)
     model = timm.create_model(name, num_classes=3, **({"img_size": 32} if "vit" in name else {}))
+    for value in model.parameters():
+        value.data += 0.02 * torch.randn_like(value)
     random, labels = np.random.default_rng(0), np.arange(150) % 3
-    colours = (60 + 120 * np.eye(3))[labels] + random.normal(0, 8, (150, 3))
+    noise = random.normal(0, 8, (150, 3))
+    colours = (60 + 120 * np.eye(3))[labels] + noise
     images = np.broadcast_to(colours[:, None, None].astype(np.uint8), (150, 32, 32, 3))
     with torch.no_grad():
         inputs = torch.tensor(images).permute(0, 3, 1, 2) / 127.5 - 1
         features = model.eval().forward_head(model.forward_features(inputs), pre_logits=True)
-        wanted = 3 * torch.eye(3)[labels] + 2 * torch.randn(150, 3)
+        # It leans on the noise in the colours, as a model leans on what changes between sites.
+        wanted = torch.tensor(2 * np.eye(3)[labels] + noise / 8, dtype=torch.float32)
         classifier = model.get_classifier()
-        classifier.weight.copy_((torch.linalg.pinv(features, rtol=1e-4) @ wanted).T)
+        classifier.weight.copy_((torch.linalg.pinv(features, rtol=1e-6) @ wanted).T)
         classifier.bias.zero_()
     target = toy.save(tmp_path / "colours.npz", images, labels)
     served = {"image_size": 32, "crop": 1, "mean": 0.5, "std": 0.5}

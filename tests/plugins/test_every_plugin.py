@@ -18,7 +18,7 @@ def test_it_trains_repeats_resumes_and_ignores_target_labels(name):
     check_plugin(name, trains=name not in IDLE)
 
 
-@pytest.mark.parametrize("pair", combinations(BUILT_IN, 2), ids="+".join)
+@pytest.mark.parametrize("pair", list(combinations(BUILT_IN, 2)), ids="+".join)
 def test_a_pair_trains_or_the_clash_is_named(bench, pair):
     try:
         made = bench(*pair)
@@ -78,7 +78,7 @@ def test_a_papers_other_form_changes_the_weights(bench, setting):
 def test_every_preset_holds_real_settings(bench, name):
     made = bench(name)
     for preset in dict.fromkeys(p for each in made.selections for p in each.manifest.presets):
-        made.run(preset=preset)
+        made.run(preset=preset, image_size=16)
         assert history(made.last)
 
 

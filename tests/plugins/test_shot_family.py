@@ -63,9 +63,10 @@ def test_shot_plus_plus_scores_each_stage_that_changes_the_model(run, no_guard):
 
 
 def test_labeling_transfer_is_skipped_when_it_cannot_split(run, tmp_path):
-    images, _ = toy.stripes(1, seed=0)
-    same = toy.save(tmp_path / "same.npz", images.repeat(10, axis=0))
-    result = run(plugin="labeling-transfer", target=same, epochs=None)
+    images, _ = toy.stripes(2, seed=0)
+    images[1] = images[0] // 2 + images[1] // 2
+    lopsided = toy.save(tmp_path / "one_unsure.npz", images[[0] * 9 + [1]])
+    result = run(plugin="labeling-transfer", target=lopsided, epochs=None)
     assert result.verdict == "kept_source"
     assert "each side needs two" in result.reason
 

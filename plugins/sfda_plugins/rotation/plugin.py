@@ -23,13 +23,11 @@ class Rotation:
 
     @hookimpl
     def stages(self, setup: Setup) -> list[Stage]:
-        if not self.settings.weight:
-            return []
         streams = {"target": Stream(data="target")}
         if "labeled_target" in setup.sizes:
             share = setup.sizes["labeled_target"] / setup.sizes["target"]
             streams["labeled_target"] = Stream(data="labeled_target", scale=min(1, share))
-        epochs = setup.epochs_to_see(15_000, at_most=5)
+        epochs = setup.epochs_to_see(15_000, at_most=5) if self.settings.weight else 0
         warmup = Stage(name=WARMUP, epochs=epochs, streams=streams, trains=(), passes=2)
         return [warmup, setup.adapt_stage(passes=2)]
 
@@ -43,6 +41,8 @@ class Rotation:
     @hookimpl
     def losses(self, step: Step) -> dict[str, Tensor]:
         images, weight = step.batch().inputs, self.settings.weight
+        if not weight:
+            return {}
         if step.stage.name == WARMUP:
             images = torch.cat([step.batch(name).inputs for name in step.stage.streams])
             weight = 1

@@ -1,0 +1,55 @@
+"""Write `sample/`: stand-ins for your own model and photos, to follow the tutorials with.
+
+The images are scikit-learn's handwritten digits (Alpaydin and Kaynak, UCI). The "new site" has a
+dim and noisy camera. The model is a ResNet-18, trained here in plain PyTorch on the "old site".
+"""
+
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+from PIL import Image
+from sklearn.datasets import load_digits
+from torch.nn import functional as F
+
+NAMES = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
+SAMPLE = Path("sample")
+
+
+def save(images: torch.Tensor, labels: torch.Tensor | None, folder: Path) -> None:
+    for row, image in enumerate(images):
+        place = folder if labels is None else folder / NAMES[labels[row]]
+        place.mkdir(parents=True, exist_ok=True)
+        pixels = (255 * image[0].clamp(0, 1)).numpy().astype(np.uint8)
+        Image.fromarray(pixels).save(place / f"{row:04}.png")
+
+
+def train(images: torch.Tensor, labels: torch.Tensor) -> torch.nn.Module:
+    model = timm.create_model("resnet18", num_classes=len(NAMES))
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    for _ in range(5):
+        for rows in torch.randperm(len(images)).split(50):
+            inputs = (images[rows].expand(-1, 3, -1, -1) - 0.5) / 0.5
+            optimizer.zero_grad()
+            F.cross_entropy(model(inputs), labels[rows], label_smoothing=0.1).backward()
+            optimizer.step()
+    return model
+
+
+SAMPLE.mkdir()
+torch.manual_seed(0)
+digits = load_digits()
+order = torch.randperm(len(digits.target))
+labels = torch.tensor(digits.target)[order]
+small = torch.tensor(digits.images, dtype=torch.float32)[order, None] / 16
+clean = F.interpolate(small, 32, mode="bilinear")
+dim = 0.3 + 0.35 * clean + 0.06 * torch.randn_like(clean)
+
+save(dim[1000:1400], None, SAMPLE / "photos")
+save(dim[1400:1480], labels[1400:1480], SAMPLE / "labelled")
+save(clean[:500], labels[:500], SAMPLE / "domains/old")
+save(dim[1000:1400], labels[1000:1400], SAMPLE / "domains/new")
+(SAMPLE / "classes.txt").write_text("\n".join(NAMES) + "\n")
+torch.save(train(clean[:1000], labels[:1000]).state_dict(), SAMPLE / "model.pt")
+print(f"Wrote {SAMPLE}/.")
