@@ -74,7 +74,7 @@ class Job:
         )
         self._plan = self._recipe.plan(self._setup)
         self._shape_head()
-        runtime = Runtime.choose(config.device, config.precision, preprocessing)
+        runtime = Runtime.choose(config.device, config.precision, preprocessing, small)
         runtime.place(network)
         self._passes = Passes(network, runtime, reporter)
         self._passes.use_features(self._setup.depth == "head")
@@ -88,8 +88,8 @@ class Job:
         for stage in (planned.stage for planned in self._plan):
             if stage.name == SOURCE and stage.head:
                 network.replace_head(stage.head)
-            only_neck = stage.depth == "head" and {*stage.trains} - {"backbone"} == {"neck"}
-            if only_neck and not network.architecture.head.neck:
+            stepped = ({*(phase.steps or stage.trains)} - {"backbone"} for phase in stage.phases)
+            if stage.depth == "head" and {"neck"} in stepped and not network.architecture.head.neck:
                 network.add_adapter()
 
     def resolved(self) -> dict[str, Any]:

@@ -16,7 +16,8 @@ class DigitNet:
 def _lenet() -> list[nn.Module]:
     return [
         nn.Sequential(nn.Conv2d(1, 20, 5), nn.MaxPool2d(2), nn.ReLU()),
-        nn.Sequential(nn.Conv2d(20, 50, 5), nn.Dropout2d(0.5), nn.MaxPool2d(2), nn.ReLU()),
+        # Dropping whole channels commutes with pooling, and costs a quarter as much after it.
+        nn.Sequential(nn.Conv2d(20, 50, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Dropout2d(0.5)),
     ]
 
 

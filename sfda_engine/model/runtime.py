@@ -25,7 +25,9 @@ class Runtime:
     bfloat16: bool = False
 
     @classmethod
-    def choose(cls, device: str, precision: str, preprocessing: Preprocessing) -> "Runtime":
+    def choose(
+        cls, device: str, precision: str, preprocessing: Preprocessing, small_backbone: bool = False
+    ) -> "Runtime":
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         try:
@@ -39,8 +41,9 @@ class Runtime:
             return cls(chosen, preprocessing, torch.cuda.is_bf16_supported(False))
         features = torch.cpu.get_capabilities()
         native = chosen.type == "cpu" and (features.get("avx512_bf16") or features.get("amx_bf16"))
-        # On small images, casting the weights costs about as much as bfloat16 saves.
-        return cls(chosen, preprocessing, bool(native) and preprocessing.image_size > 64)
+        # With many weights and few pixels, casting the weights costs as much as bfloat16 saves.
+        pays = preprocessing.image_size > 64 or (small_backbone and preprocessing.image_size > 16)
+        return cls(chosen, preprocessing, bool(native) and pays)
 
     def describe(self) -> str:
         threads = f", {torch.get_num_threads()} threads" if self.device.type == "cpu" else ""

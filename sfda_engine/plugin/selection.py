@@ -1,12 +1,13 @@
 """From `--plugin NAME:part,part` to the plugins of a run, refusing what cannot go together."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
 from sfda_engine.errors import InputError, some, unknown
-from sfda_engine.plugin.discovery import Found, find
+from sfda_engine.plugin.discovery import Found, find, installed
 from sfda_engine.plugin.manifest import Manifest, Need
 
 PARTS = {
@@ -110,12 +111,25 @@ def check_needs(selections: Sequence[Selection], given: set[str]) -> None:
         if "open_set" in given and closed:
             raise InputError(
                 f"{selection.typed} gives every image a known class, so it cannot run with "
-                "--open-set. `sfda-engine list-plugins` shows the plugins that can."
+                f"--open-set. Give --plugin one that can: {_methods_with('open_set')}."
             )
     used = {use for s in selections for use in (*s.manifest.needs, *s.manifest.handles)}
     for unused in sorted(given & {"labeled_target", "guide"} - used):
         what = "a guide" if unused == "guide" else "labelled target images (--eval only scores)"
         raise InputError(
             f"{some(dict.fromkeys(s.typed for s in selections))} would not use {what}. "
-            "`sfda-engine list-plugins` shows the plugins that do."
+            f"Give --plugin one that does: {_methods_with(unused)}."
         )
+
+
+def _methods_with(ability: str) -> str:
+    names = []
+    for name in installed():
+        with contextlib.suppress(InputError):
+            manifests = [selection.manifest for selection in select([name])]
+            able = [ability in (*each.needs, *each.handles) for each in manifests if each.factory]
+            if any(each.terms for each in manifests) and (all if ability == "open_set" else any)(
+                able
+            ):
+                names.append(name)
+    return some(names, 10)

@@ -202,7 +202,8 @@ def photos(count=200):
         pairs = zip(csv.DictReader(file), json.loads(plain.output), strict=True)
         same = sum(row["label"] == classes[index] for row, index in pairs)
     print(
-        f"plain loop {plain.seconds:.1f} s: {plain.seconds / ours.seconds:.2f}×, same label {same}/{count}"
+        f"plain loop {plain.seconds:.1f} s: {plain.seconds / ours.seconds:.2f}×, "
+        f"same label {same}/{count}"
     )
 
 

@@ -3,6 +3,7 @@ import pytest
 import timm
 import torch
 
+import sfda_engine
 from helpers import changed, history, weights
 from sfda_engine.testing import toy
 from sfda_plugins.auto.evidence import Evidence

@@ -24,9 +24,8 @@ class DwlSettings(Settings):
     discrepancy_weight: float = Field(
         default=1.0, ge=0, description="Phase 4: of the classifiers' gaps."
     )
-    self_training: bool | None = Field(
-        default=None,
-        description="Phase 5: train on the target's own labels. Default: on digit nets only.",
+    self_training: bool = Field(
+        default=True, description="Phase 5: train on the target's own labels."
     )
     adversarial_loss: Literal["paper", "reference"] = Field(
         default="paper",
@@ -38,7 +37,17 @@ class DwlSettings(Settings):
 
 
 _PAPER: dict[str, Any] = {"source_repeats": 8, "generator_repeats": 8, "adapt.epochs": 200}
-_PHOTOS = {**_PAPER, "backbone": "resnet50", "source.epochs": 10}
+_PHOTOS = {
+    **_PAPER,
+    "backbone": "resnet50",
+    "source.epochs": 10,
+    "self_training": False,
+    "adapt.optimizer": "sgd",
+    "adapt.batch_size": 16,
+    "adapt.learning_rate": 1e-3,
+    "adapt.backbone_rate": 1,
+    "adapt.backbone_momentum": 0,
+}
 
 MANIFEST = Manifest(
     summary="Aligns the domains adversarially, balanced against class separation.",
@@ -57,7 +66,12 @@ MANIFEST = Manifest(
         "self_training",
     ),
     presets={
-        "demo": {"adapt.epochs": 6, "adapt.steps_per_epoch": 15},
+        "demo": {
+            "adapt.epochs": 8,
+            "adapt.steps_per_epoch": 15,
+            "source_repeats": 1,
+            "generator_repeats": 1,
+        },
         "digits": {
             **_PAPER,
             "backbone": "lenet-bn",

@@ -25,28 +25,23 @@ class Dwl:
     @hookimpl
     def stages(self, setup: Setup) -> list[Stage]:
         settings, small = self.settings, setup.small_backbone
-        self_training = small if settings.self_training is None else settings.self_training
+        self_training, batch_size = int(settings.self_training), 128 if small else 32
         predictor = (*GENERATOR, "classifier")
         repeats = [
             ("main", predictor, settings.source_repeats),
             (CRITIC, (DISCRIMINATOR,), int(settings.discriminator_weight > 0)),
             (DISAGREE, ("classifier", FIRST, SECOND), 1),
             (ALIGN, GENERATOR, settings.generator_repeats),
-            (SELF_TRAIN, predictor, int(self_training)),
+            (SELF_TRAIN, predictor, self_training),
         ]
-        recipe: dict[str, Any] = (
-            {"optimizer": "adam", "batch_size": 128}
-            if small
-            else {"optimizer": "sgd", "batch_size": 16, "backbone_momentum": 0}
-        )
         adapt = setup.adapt_stage(
-            **recipe,
-            learning_rate=1e-3,
-            backbone_rate=1,
+            optimizer="adam",
+            batch_size=batch_size,
+            learning_rate=1e-3 if small else 5e-4,
             weight_decay=5e-4,
             rate_decay=0,
             epochs=10,
-            steps_per_epoch=min(50, max(5, setup.sizes["target"] // recipe["batch_size"])),
+            steps_per_epoch=min(50, max(5, setup.sizes["target"] // batch_size)),
             streams={name: Stream(data=name, full_batches=True) for name in DOMAINS},
             phases=tuple(Phase(name=n, steps=steps, repeats=k) for n, steps, k in repeats if k),
             trains=predictor,

@@ -19,6 +19,8 @@ class Propagation:
         if context.guide is not None:
             both = [graph_embedding(context.guide), _OWN_WEIGHT_BESIDE_A_GUIDE * units]
             units = F.normalize(torch.cat(both, dim=1), dim=1)
-        prior = context.class_prior if context.setup.prior_given else None
+        # Left to find its own shares on features that are still learning, it lets classes die.
+        settled = context.setup.prior_given or context.stage.depth != "head"
+        prior = context.class_prior if settled else None
         smooth = propagated(units, labels.probabilities, prior, self.settings.neighbours)
         return PseudoLabels(smooth, labels.weights)
