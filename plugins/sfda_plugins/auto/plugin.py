@@ -33,7 +33,7 @@ class Auto:
         small = setup.small_backbone or setup.input_shape[1] <= 64
         deep = Stage(
             name=DEEPEN,
-            epochs=setup.epochs_to_see(100_000 if small else 9_000, at_most=10),
+            epochs=setup.epochs_to_see(100_000 if small else 13_000, at_most=10 if small else 15),
             batch_size=64 if small else 32,
             augment="crop" if small else "strong",
             depth=setup.deepest,
