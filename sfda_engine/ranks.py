@@ -13,7 +13,14 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from sfda_engine.errors import InputError
+
 T = TypeVar("T")
+
+
+def gpus() -> int:
+    """`device_count` alone also counts GPUs that the driver is too old to run."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def count() -> int:
@@ -36,7 +43,12 @@ def joined(device: str, rendezvous: str = "env://") -> Iterator[None]:
     if processes == 1 or count() > 1:
         yield
         return
-    on_gpus = device != "cpu" and torch.cuda.is_available()
+    if ":" in device:
+        raise InputError(
+            f"several processes cannot share --device {device}. Give --device cuda, and choose "
+            "the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    on_gpus = device != "cpu" and gpus() > 0
     if on_gpus:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"

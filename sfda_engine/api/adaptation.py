@@ -97,18 +97,18 @@ def _run(asked: Request, reporter: Reporter) -> Result:
     with folder.locked():
         try:
             loaded = [job.load() for job in jobs]
+            folder.check_inputs([each.fingerprints() for each in loaded])
+            seconds = {"setup": planned - started, "read": time.perf_counter() - planned}
+            places = [folder] if len(jobs) == 1 else [folder.member(i) for i in range(len(jobs))]
+            found: list[Findings] = []
+            for job, data, place in zip(jobs, loaded, places, strict=True):
+                left = asked.started + (config.budget or math.inf) - time.time()
+                found.append(job.train(data, place, time.time() + left / (len(jobs) - len(found))))
         except InputError:
-            if not asked.resuming:
+            # Let the corrected command use the same --out, unless a trained model would be lost.
+            if not asked.resuming and not any(folder.path.rglob(folder.source_model.name)):
                 folder.abandon()
             raise
-        folder.check_inputs([each.fingerprints() for each in loaded])
-        seconds = {"setup": planned - started, "read": time.perf_counter() - planned}
-
-        places = [folder] if len(jobs) == 1 else [folder.member(i) for i in range(len(jobs))]
-        found: list[Findings] = []
-        for job, data, place in zip(jobs, loaded, places, strict=True):
-            left = asked.started + (config.budget or math.inf) - time.time()
-            found.append(job.train(data, place, time.time() + left / (len(jobs) - len(found))))
         result = None
         if folder.writes:
             ending = Conclusion(config.open_set, config.guide, config.report, asked.scores_only)

@@ -15,7 +15,7 @@ from sfda_engine.errors import InputError, PluginError
 
 def in_processes(count: int, device: str, work: Callable[..., object], *arguments: Any) -> None:
     """Run `work(*arguments)` on each of `count` ranks. If one ends badly, all end at once."""
-    gpus = torch.cuda.device_count() if device != "cpu" else 0
+    gpus = ranks.gpus() if device != "cpu" else 0
     if 0 < gpus < count:
         raise InputError(f"--devices {count} needs as many GPUs, and there are {gpus}.")
     threads = max(1, torch.get_num_threads() // count)

@@ -50,12 +50,15 @@ def read_dataset(dataset: Any) -> Images:
             return image
         return _as_pixels(np.asarray(image)[None], origin)[0]
 
+    if not all(np.array_equal(np.asarray(get(row)), np.asarray(get(row))) for row in rows[:8]):
+        raise InputError(f"{origin} gives other pixels each time. Remove its random transforms.")
     labels: list[str | None] = [None] * len(rows)
     classes = getattr(dataset, "classes", None)
     if isinstance(dataset[0], tuple | list) and len(dataset[0]) > 1:
         given = dataset.targets if hasattr(dataset, "targets") else (dataset[i][1] for i in rows)
         values = [np.asarray(label).item() for label in given]
-        labels = [str(classes[v] if classes and isinstance(v, int) else v) for v in values]
+        names = {-1: None, **dict(enumerate(map(str, classes)))} if classes else {}
+        labels = [names.get(value, str(value)) for value in values]
     return Images(origin, [str(row) for row in rows], get, labels, numbered=not classes)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from sfda_engine import ranks
 from sfda_engine.data import feature_cache
-from sfda_engine.data.decoding import Chunk, decode, report_skipped, scan
+from sfda_engine.data.decoding import Chunk, attempt, decode, report_skipped, scan
 from sfda_engine.data.images import Images
 from sfda_engine.data.pixel_store import PixelStore
 from sfda_engine.data.preprocessing import Preprocessing
@@ -88,7 +88,11 @@ class Bank:
     def _cached_features(self, encoder: Encoder) -> Tensor:
         key = self._cache_key(encoder)
         entry = feature_cache.load(key) if key else None
-        if all(ranks.gathered([entry is not None])) and entry:
+        # A read may have failed only for a moment.
+        good = entry and all(
+            isinstance(attempt(self.images, row, self.preprocessing), str) for row in entry.skipped
+        )
+        if all(ranks.gathered([good])) and entry:
             self._record(entry.digests, entry.skipped)
             return entry.features
         features = None

@@ -56,7 +56,8 @@ def match_labels(images: Images, classes: Sequence[str], open_set: bool = False)
     index = {canonical(name): position for position, name in enumerate(classes)}
     labels = {label for label in images.labels if label}
     numbers, folders = _numbers(images), _folder_names(images)
-    if numbers and not all(str(number) in index for number in numbers.values()):
+    by_name = all(str(number) in index for number in numbers.values())
+    if numbers and not by_name and not all(name.isdecimal() for name in index):
         if any(name in index and not name.isdigit() for name in folders.values()):
             found = {label: index.get(name) for label, name in folders.items()}
         else:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -76,22 +77,24 @@ class Chunk:
     pixels: Tensor
 
 
+def attempt(images: Images, row: int, preprocessing: Preprocessing) -> np.ndarray | str:
+    """The pixels, or why there are none."""
+    try:
+        return decode(images.get(row), preprocessing)
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds on a damaged file.
+        unidentified = isinstance(error, Image.UnidentifiedImageError)
+        reason = "not an image that Pillow can read" if unidentified else str(error)
+        return getattr(error, "strerror", None) or reason
+
+
 def scan(
     images: Images, preprocessing: Preprocessing, skipped: dict[int, str], reporter: Reporter
 ) -> Iterator[Chunk]:
     """Decode a whole set in order. Unreadable images are left out and noted in `skipped`."""
 
-    def attempt(row: int) -> np.ndarray | str:
-        """The pixels, or why there are none."""
-        try:
-            return decode(images.get(row), preprocessing)
-        except (InputError, MemoryError):
-            raise
-        except Exception as error:  # Pillow's decoders raise many kinds on a damaged file.
-            unidentified = isinstance(error, Image.UnidentifiedImageError)
-            reason = "not an image that Pillow can read" if unidentified else str(error)
-            return getattr(error, "strerror", None) or reason
-
+    read = partial(attempt, images, preprocessing=preprocessing)
     length = min(2048, max(16, _CHUNK_BYTES // (3 * preprocessing.stored_size**2) // 16 * 16))
     from_files = len(images.files) == len(images)
     with (
@@ -102,7 +105,7 @@ def scan(
             rows = range(start, min(start + length, len(images)))
             # Threads only slow down arrays in memory, and a Dataset may not be safe in them.
             own = rows[ranks.share(len(rows))]
-            decoded = ranks.gathered(list((pool.map if from_files else map)(attempt, own)))
+            decoded = ranks.gathered(list((pool.map if from_files else map)(read, own)))
             found = dict(zip(rows, decoded, strict=True))
             good = {row: each for row, each in found.items() if not isinstance(each, str)}
             skipped |= {row: each for row, each in found.items() if isinstance(each, str)}

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from sfda_engine.functional.information import class_shares, evenness
+from sfda_engine.functional.information import class_shares, evenness, sureness
 from sfda_engine.functional.neighbours import nearest_neighbours, nearest_rows
 
 _GRAPH_ROWS, _GRAPH_ROWS_PER_CLASS = 8192, 24
@@ -12,6 +12,7 @@ _ONE_WAY_WEIGHT = 0.25
 _SOURCE_WEIGHT = 0.3
 _GENTLE, _FIRM = 0.3, 0.7
 _EVEN_ENOUGH = 0.89
+_SUREST = 0.4
 
 
 def graph_embedding(features: Tensor, width: int = 128) -> Tensor:
@@ -58,7 +59,7 @@ def propagated(
     The rows must be in random order: in a large set only the first form the graph, and the
     others follow their nearest among those, so that time grows in step with n.
     """
-    classes = probabilities.shape[1]
+    classes, probabilities = probabilities.shape[1], _softened(probabilities)
     count = max(_GRAPH_ROWS, _GRAPH_ROWS_PER_CLASS * classes)
     start = probabilities[:count]
     neighbours = min(neighbours, max(2, round(typical_class_size(start.argmax(dim=1)) / 2)))
@@ -75,6 +76,14 @@ def propagated(
     nearest = nearest_rows(units[count:], units[:count], neighbours)
     rest = _fused(F.embedding_bag(nearest, smooth), probabilities[count:])
     return torch.cat([smooth, rest])
+
+
+def _softened(probabilities: Tensor) -> Tensor:
+    """An overconfident model would outvote the graph, so its temperature is raised."""
+    logits, temperature = probabilities.clamp_min(1e-30).log(), 1.0
+    while sureness((logits[:_GRAPH_ROWS] / temperature).softmax(dim=1)) > _SUREST:
+        temperature *= 1.2
+    return (logits / temperature).softmax(dim=1)
 
 
 class _Graph:

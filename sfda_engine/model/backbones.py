@@ -149,6 +149,8 @@ def feature_width(backbone: nn.Module, preprocessing: Preprocessing) -> int:
             f"the model cannot take images of shape {preprocessing.input_shape}: {error}\n"
             "Give --image-size the size that it was built for."
         ) from error
+    if not isinstance(features, torch.Tensor) or features.ndim != 2:
+        raise InputError("the module must return one tensor, with a row for each image. Wrap it.")
     return features.shape[1]
 
 

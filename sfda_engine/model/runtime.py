@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -78,7 +79,8 @@ class Runtime:
         self, layers: Callable[[Tensor], Tensor], inputs: Tensor, exact: bool = False
     ) -> Tensor:
         """Run a backbone, or a part of one. Nothing else is in bfloat16, or spread over ranks."""
-        with torch.autocast(self.device.type, torch.bfloat16, self.bfloat16 and not exact):
+        mixed = self.bfloat16 and not exact
+        with torch.autocast(self.device.type, torch.bfloat16, mixed), _true_float32():
             return sharded(layers, inputs)
 
     def backbone(self, network: Network, images: Tensor, exact: bool = False) -> Tensor:
@@ -105,6 +107,17 @@ class Runtime:
             return self.encode(network, pixels, exact)
 
         return Encoder(digest.hexdigest(), encode, lasting=architecture.backbone != CUSTOM)
+
+
+@contextmanager
+def _true_float32() -> Iterator[None]:
+    """By default, cuDNN rounds a float32 convolution's inputs to TF32."""
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = before
 
 
 def _layout(network: Network) -> torch.memory_format:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -50,6 +51,10 @@ class RunFolder:
         return self.path / "probabilities.safetensors"
 
     @property
+    def source_model(self) -> Path:
+        return self.path / "source.safetensors"
+
+    @property
     def snapshot(self) -> Path:
         return self.path / _SNAPSHOT
 
@@ -78,7 +83,10 @@ class RunFolder:
         """Undo `create`, so that the same `--out` can be given again."""
         if not self.writes:
             return
-        self.config.unlink()
+        self.tidy()
+        for path in (self.config, self.metrics, self.source_model):
+            path.unlink(missing_ok=True)
+        shutil.rmtree(self.path / "members", ignore_errors=True)
         with contextlib.suppress(OSError):
             (self.path / _LOCK).unlink()
             self.path.rmdir()
@@ -118,7 +126,7 @@ class RunFolder:
     def tidy(self) -> None:
         """Remove what only served resuming."""
         for pattern in (_SNAPSHOT, _INPUTS, ".*.partial"):
-            for path in self.path.rglob(pattern):
+            for path in (*self.path.glob(pattern), *self.path.glob(f"members/*/{pattern}")):
                 path.unlink()
 
     def _check_unused(self) -> None:

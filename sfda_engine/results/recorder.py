@@ -24,8 +24,6 @@ from sfda_engine.training.passes import Passes
 from sfda_engine.training.snapshots import Snapshots
 from sfda_engine.training.stage import Setup, Stage
 
-SOURCE_MODEL_FILE = "source.safetensors"
-
 
 @dataclass
 class Findings:
@@ -59,8 +57,12 @@ def merge(members: Sequence[Findings]) -> Findings:
         after={role: combine([m.after[role] for m in members]) for role in first.after},
         features=first.features,
         history=[{"member": n, **record} for n, m in numbered for record in m.history],
-        seconds={step: sum(m.seconds.get(step, 0) for m in members) for step in first.seconds},
-        verdict=first.verdict if len(verdicts) == 1 else "stopped_early",
+        seconds={
+            step: sum(m.seconds.get(step, 0) for m in members)
+            for member in members
+            for step in member.seconds
+        },
+        verdict=next(v for v in ("stopped_early", "adapted", "kept_source") if v in verdicts),
         reason=" ".join(f"Source {n}: {member.reason}" for n, member in numbered),
     )
 
@@ -106,7 +108,7 @@ class Recorder:
     def source_ready(self, target: Outputs | None) -> None:
         self._found.before = self._logits(target)
         if target and not self._setup.trained and self._folder.writes:
-            save_model(self._model, self._folder.path / SOURCE_MODEL_FILE)
+            save_model(self._model, self._folder.source_model)
         self._charge("scoring")
 
     def epoch_done(self, record: dict[str, Any], target: Outputs | None) -> None:
@@ -140,6 +142,8 @@ class Recorder:
         found.verdict, found.reason = trainer.position.verdict()
         if found.verdict != "adapted":
             found.after = self._logits(target)
+        if found.verdict == "kept_source" and trainer.given_logits is not None:
+            found.reason += " The saved model is the network that learnt the given outputs."
         found.features = target.features.cpu() if target else None
         found.source_accuracy = trainer.position.best.get("accuracy")
         self._charge("scoring")

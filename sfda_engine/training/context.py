@@ -49,6 +49,7 @@ class Context:
             those that `Batch.rows` points to.
         modules: The stage's extra modules, once they are built.
         class_prior: (classes,) how common each class is taken to be.
+        narrow: Whether the target is nearly one class. BatchNorm then keeps its statistics.
         guide: The (n, width) features that `--guide` gives the target.
         finished: The names of the stages that have run.
         say: Tells the user of a choice, now and in the run's `reason`.
@@ -61,6 +62,7 @@ class Context:
     target: Outputs
     modules: Mapping[str, nn.Module]
     class_prior: Tensor
+    narrow: bool
     guide: Tensor | None
     finished: Sequence[str]
     say: Callable[[str], None]

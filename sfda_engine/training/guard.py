@@ -2,9 +2,11 @@
 
 Two things hold in a healthy run, measured against the source model on a sample of the target.
 Images that looked alike to it go on sharing a label, and the half that it was surest of keep
-theirs. The less the source model made sense of the target, the more may change.
+theirs. The less the source model made sense of the target, the more may change. And steps
+so large that they shake the weights must show a clear gain to be trusted.
 """
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,9 +21,13 @@ from sfda_engine.functional import (
     sureness,
 )
 from sfda_engine.model.network import Outputs
+from sfda_engine.training.optimizer import Parameter
 
 _SAMPLE = 2048
 _NEIGHBOURS = 5
+FIRST_STEPS = 5
+_MOST_DRIFT = {"nesterov": 0.04, "sgd": 0.04, "adam": 0.6}
+"""Over the first steps. The default rates cause a third of this at most; 100 times those, more."""
 
 
 @dataclass(frozen=True)
@@ -40,18 +46,30 @@ def reference(source: Outputs) -> dict[str, Tensor]:
     }
 
 
-def judge(known: dict[str, Tensor], now: Outputs) -> Health:
+def jolt(before: Mapping[str, Tensor], parameters: Sequence[Parameter], optimizer: str) -> float:
+    """How far the backbone's and neck's weights have moved: above 1 is unusually far."""
+    moved = size = 0.0
+    for each in (p for p in parameters if p.role == "weight" and p.part in ("backbone", "neck")):
+        moved += float((each.value.detach() - before[each.name]).square().sum())
+        # An adapter's weights are zero where it is the identity.
+        size += float(before[each.name].square().sum()) or len(each.value)
+    return (moved / size) ** 0.5 / _MOST_DRIFT[optimizer] if size else 0.0
+
+
+def judge(known: dict[str, Tensor], now: Outputs, jolt: float = 0) -> Health:
+    """`jolt` is the largest that a stage's first steps have caused."""
     if not now.logits.isfinite().all():
         return Health({}, *2 * ["the model's outputs are no longer finite"])
     source, labels = known["logits"], now.logits[:_SAMPLE].argmax(dim=1)
     classes, one_image = source.shape[1], 1 / len(labels)
     was, clash = (_clash(x, known["neighbours"], classes) for x in (source.argmax(dim=1), labels))
     lost = _lost(source, labels)
-    figures = {"neighbour_consistency": 1 - clash, "sure_labels_kept": 1 - lost}
+    figures = {"neighbour_consistency": 1 - clash, "sure_labels_kept": 1 - lost, "jolt": jolt}
 
     doubt = max(0.0, 0.45 - sureness(source.softmax(dim=1)))
     may_lose = 2.5 * was**2 + 2 * doubt + 3 * one_image
-    if clash < 0.7 * was:  # Mending a whole wrong cluster moves sure labels too.
+    mended = clash < 0.7 * was
+    if mended:  # Mending a whole wrong cluster moves sure labels too.
         may_lose = max(may_lose, 0.15)
     scattered = clash > (1.25 + was / 2) * was + 0.01 + 4 * one_image
     if is_narrow(source):  # With one class, agreement is no better than chance, and means nothing.
@@ -68,6 +86,8 @@ def judge(known: dict[str, Tensor], now: Outputs) -> Health:
     if lost > may_lose:
         ailment = f"{lost:.0%} of the labels that the source model was surest of changed"
         return Health(figures, ailment, ailment if lost > may_lose + 0.4 else None)
+    if jolt > 1 and was < 0.2 and not mended:
+        return Health(figures, "very large steps shook a sound model, to no clear gain")
     return Health(figures)
 
 

@@ -149,8 +149,10 @@ class Trainer:
         position = self.position
         hooks = self.composition.in_stage(planned.stage.name, planned.plugins)
         if position.stage is None:
+            untouched = validation.moving_weights(self.passes)
             started = self._start(planned.stage, hooks)
-            if started is None:
+            if started is None:  # A hook may have changed the network for a stage that never ran.
+                self.passes.network.load_state_dict(untouched, strict=False)
                 return
             position.stage = started.model_dump()
         stage = Stage.model_validate(position.stage)
@@ -244,6 +246,7 @@ class Trainer:
             target=self.target or unseen,
             modules=modules,
             class_prior=even if position.class_prior is None else position.class_prior,
+            narrow=position.narrow,
             guide=self.guide,
             finished=tuple(position.finished),
             say=self._say,
@@ -260,11 +263,18 @@ class Trainer:
         first, last = epoch * steps.per_epoch, (epoch + 1) * steps.per_epoch - 1
         # Reading a loss makes the host wait for a GPU.
         every = 1 if self.passes.runtime.device.type == "cpu" else _STEPS_BETWEEN_CHECKS_ON_A_GPU
+        position = self.position
+        before = validation.moving_weights(self.passes) if self.target and not epoch else None
         steps.reset_modes()
         title = f"{stage.name} {epoch + 1}/{stage.epochs}"
         with self.reporter.task(title, images * steps.per_epoch) as advance:
             for index in range(first, last + 1):
                 steps.run(index, labels, context.class_prior, totals)
+                if before and index + 1 == min(guard.FIRST_STEPS, steps.per_epoch):
+                    position.jolt = max(
+                        position.jolt, guard.jolt(before, context.parameters(), stage.optimizer)
+                    )
+                    before = None
                 if (last - index) % every == 0:
                     losses = totals.means("losses")
                     for name in (name for name, loss in losses.items() if not math.isfinite(loss)):
@@ -277,7 +287,7 @@ class Trainer:
                         break
                 advance(images, detail)
                 if held and validation.is_due(index + 1, steps.total):
-                    validation.validate(self.passes, held, self.position.best)
+                    validation.validate(self.passes, held, position.best)
                     steps.reset_modes()
         return totals
 
@@ -288,7 +298,7 @@ class Trainer:
             return guard.Health({})
         # A stage's last pass may become the run's predictions, which must be the saved model's.
         self.target = self.passes.evaluate(self.domains["target"], position.epoch == stage.epochs)
-        health = guard.judge(position.reference, self.target)
+        health = guard.judge(position.reference, self.target, position.jolt)
         position.ailment = health.ailment
         if health.ailment is None:
             position.healthy |= validation.moving_weights(self.passes)

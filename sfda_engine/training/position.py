@@ -18,6 +18,7 @@ class Position:
         narrow: Whether the target is nearly one class, so that its statistics must not be used.
         healthy: The weights to fall back on, and `healthy_at`, when they were taken.
         ailment: What the guard finds wrong with the present weights.
+        jolt: How far the first steps of any stage have moved the weights.
         notes: The choices that the user was told of.
     """
 
@@ -33,6 +34,7 @@ class Position:
     healthy: dict[str, Tensor] = field(default_factory=dict)
     healthy_at: str | None = None
     ailment: str | None = None
+    jolt: float = 0.0
     finished: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sfda_engine import ranks
 from sfda_engine.training.stage import Stage, Stream
 
 
@@ -31,7 +32,7 @@ def own_randomness() -> Iterator[None]:
     """Leave the caller's random generators as they were."""
     states = np.random.get_state(), random.getstate()
     try:
-        with torch.random.fork_rng(range(torch.cuda.device_count())):
+        with torch.random.fork_rng(range(ranks.gpus())):
             yield
     finally:
         np.random.set_state(states[0])

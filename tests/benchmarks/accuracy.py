@@ -119,12 +119,12 @@ def six_tasks(title, run):
 
 
 def whole():
-    six_tasks(
-        "auto",
-        lambda name, s, t, n: adapt(
-            name, head_model(OFFICE / s, n), OFFICE / t, seed=n, depth=None if n == 0 else "head"
-        ),
-    )
+    """With no --depth, to show which depth `auto` picks."""
+    runs = {
+        (s[0] + t[0]).upper(): [adapt(f"auto-{s}-{t}", head_model(OFFICE / s), OFFICE / t)]
+        for s, t in TASKS
+    }
+    show("auto, seed 0", runs)
 
 
 def skewed():

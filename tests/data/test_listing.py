@@ -133,7 +133,28 @@ def test_arrays_in_any_usual_layout(tmp_path, images):
 def test_a_dataset_of_pictures_or_tensors():
     assert labels([(Image.new("RGB", (4, 4)), 1), (Image.new("RGB", (4, 4)), 0)]) == [1, 0]
     with pytest.raises(InputError, match="not normalised"):
-        open_images([torch.full((3, 8, 8), -1.0)]).get(0)
+        open_images([torch.full((3, 8, 8), -1.0)])
+
+
+def test_a_datasets_class_names_and_unlabelled_rows():
+    class Named(list):
+        classes = CLASSES[::-1]
+
+    assert labels(Named((Image.new("L", (4, 4)), label) for label in (0, -1))) == [1, -1]
+
+
+def test_a_dataset_with_random_transforms_is_refused():
+    class Noisy(list):
+        def __getitem__(self, row):
+            return torch.rand(3, 8, 8)
+
+    with pytest.raises(InputError, match="random transforms"):
+        open_images(Noisy([0]))
+
+
+def test_classes_named_by_number_match_by_name_in_an_open_set(tmp_path):
+    np.savez(tmp_path / "a.npz", images=np.zeros((3, 5, 5), np.uint8), labels=[1, 2, 3])
+    assert match_labels(open_images(tmp_path / "a.npz"), ["1", "2"], True).tolist() == [0, 1, 2]
 
 
 def test_a_class_file_keeps_its_order(tmp_path):

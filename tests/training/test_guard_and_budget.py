@@ -113,6 +113,14 @@ def test_a_spent_budget_ends_the_run_with_a_whole_model(run, stripes, monkeypatc
     )
 
 
+def test_a_stage_that_the_budget_skips_leaves_the_model_alone(run, stripes, monkeypatch):
+    monkeypatch.setattr(Budget, "fitted", lambda *_: None)
+    fresh = {"labeling-transfer.new_classifier": True}
+    result = run(plugin="labeling-transfer", epochs=None, budget="1h", set=fresh)
+    assert "left no time" in result.reason
+    assert not changed(weights(result), weights(stripes / "model"))
+
+
 def test_a_budget_below_one_pass_is_refused(run, monkeypatch):
     measure = Costs.measure
     monkeypatch.setattr(Costs, "measure", lambda *a: dataclasses.replace(measure(*a), exact=1))

@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from sfda_engine import Context, Settings, Setup, Stage, Step, during, hookimpl
-from sfda_engine.functional import information_maximization, is_narrow, sureness
+from sfda_engine.functional import information_maximization, sureness
 from sfda_plugins.auto.evidence import Evidence
 
 DEEPEN = "deepen"
@@ -48,7 +48,7 @@ class Auto:
         depth, target = context.setup.deepest, context.target
         strong, small = "bn-stats" in context.finished, context.setup.small_backbone
         unsure = sureness(target.probabilities) < _UNSURE_BELOW
-        if not strong and (is_narrow(target.logits) or not (small or unsure)):
+        if not strong and (context.narrow or not (small or unsure)):
             return "there is no sign of a strong shift"
         evidence = self._evidence(context)
         if evidence.too_few or evidence.settled:

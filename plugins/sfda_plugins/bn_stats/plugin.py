@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from sfda_engine import Context, Setup, Stage, Step, hookimpl
-from sfda_engine.functional import information_maximization, is_narrow, sureness
+from sfda_engine.functional import information_maximization, sureness
 from sfda_plugins.bn_stats import BnStatsSettings
 
 _BATCH, _MOST_BATCHES, _SAMPLE = 64, 8, 128
@@ -47,7 +47,7 @@ class BnStats:
         parts += [] if trial else [network.neck, network.classifier]
         if not any("running_mean" in name for part in parts for name, _ in part.named_buffers()):
             return "there is no BatchNorm layer to update"
-        if is_narrow(context.target.logits) and not context.setup.prior_given:
+        if context.narrow:
             return "the target seems to be one class, whose statistics would only do harm"
         if trial:
             after = context.with_own_statistics(_SAMPLE).softmax(dim=1)
