@@ -25,9 +25,9 @@ def canonical(name: str) -> str:
     return unicodedata.normalize("NFC", name.strip())
 
 
-def read_classes(given: str | Sequence[str]) -> list[str]:
+def read_classes(given: str | Sequence[str], origin: str = "the class list") -> list[str]:
     """Names in output order, from a file with one a line, or from a list."""
-    origin = given if isinstance(given, str) else "the class list"
+    origin = given if isinstance(given, str) else origin
     lines = read_text(Path(given)).split("\n") if isinstance(given, str) else given
     names = [canonical(line) for line in lines if line.strip()]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:

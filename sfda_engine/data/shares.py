@@ -8,29 +8,37 @@ import torch
 from torch import Tensor
 
 from sfda_engine.data.classes import canonical
+from sfda_engine.data.tables import read_rows
 from sfda_engine.errors import InputError, unknown
-from sfda_engine.files import read_text
 
-_LINE = re.compile(r'"?(.+?)"?[\s,;:]+"?(\d+\.?\d*(?:e-?\d+)?|\.\d+)\s*%?"?[\s,;]*', re.IGNORECASE)
+_NUMBER = re.compile(r"(\d+[.,]?\d*(?:e-?\d+)?|\.\d+) *%?", re.IGNORECASE)
 
 
 def read_shares(path: Path, classes: Sequence[str]) -> Tensor:
     """(classes,) from lines of `name share`, on any scale. A class left out has no images."""
     index = {canonical(name): position for position, name in enumerate(classes)}
+
+    def names(cells: list[str]) -> list[str]:
+        return [cell for cell in cells if canonical(cell) in index]
+
+    tables = [read_rows(path, delimiter) for delimiter in ";\t,"]
+    tables.append([(line, cells[0].rsplit(maxsplit=1)) for line, cells in tables[1]])
+    rows = max(tables, key=lambda t: (sum(bool(names(c)) for _, c in t), sum(len(c) for _, c in t)))
     found: dict[int, float] = {}
-    for number, line in enumerate(map(str.strip, read_text(path).split("\n")), start=1):
-        match = _LINE.fullmatch(line.replace(",", ".") if ";" in line else line)
-        if match and canonical(match[1]) in index:
-            position = index[canonical(match[1])]
-            if position in found:
-                raise InputError(f"{path}, line {number}: {match[1]} is given twice.")
-            found[position] = float(match[2])
-        elif line.strip(",; \t") and not line.startswith("# "):
-            if match:
-                raise InputError(f"{path}, line {number}: {unknown('class', match[1], index)}")
-            # What stands above the first share, and names no class, is a title or a header.
-            if found or canonical(re.split("[,;:\t]", line)[0]) in index:
-                raise InputError(f"{path}, line {number}: expected `name share`, not {line!r}.")
+    for line, cells in rows:
+        name = next(iter(names(cells)), None)
+        if name is not None:
+            cells.remove(name)
+        numbers = [match[1] for cell in cells if (match := _NUMBER.fullmatch(cell))]
+        if name is None and not numbers and not found:
+            continue  # A title or a header.
+        if name is None:
+            raise InputError(f"{path}, line {line}: {unknown('class', cells[0], index)}")
+        if len(numbers) != 1:
+            raise InputError(f"{path}, line {line}: {name} needs one share, of 0 or more.")
+        if index[canonical(name)] in found:
+            raise InputError(f"{path}, line {line}: {name} is given twice.")
+        found[index[canonical(name)]] = float(numbers[0].replace(",", "."))
     shares = torch.tensor([found.get(position, 0.0) for position in range(len(classes))])
     if not shares.sum() > 0:
         raise InputError(f"{path} gives no class a share. Write a line of `name share` for each.")

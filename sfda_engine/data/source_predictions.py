@@ -28,7 +28,9 @@ class SourcePredictions:
 def read_source_predictions(path: Path) -> SourcePredictions:
     for delimiter in ",;\t":
         table = read_rows(path, delimiter)
-        starts = [i for i, (_, row) in enumerate(table) if row[0].lower() == "path" and row[1:]]
+        starts = [
+            i for i, (_, row) in enumerate(table) if "path" in map(str.lower, row) and row[1:]
+        ]
         if starts:
             break
     if not starts or table[starts[0]][1][1:] == ["label", "confidence"]:
@@ -37,17 +39,20 @@ def read_source_predictions(path: Path) -> SourcePredictions:
             "as `predict --probabilities` writes it."
         )
     header = table[starts[0]][1]
-    classes = read_classes(header[1:])
+    column = [title.lower() for title in header].index("path")
+    classes = read_classes(header[:column] + header[column + 1 :], f"the header of {path}")
     rows: dict[str, int] = {}
     values: list[Tensor] = []
-    for line, (name, *cells) in (row for row in table[starts[0] :] if row[1] != header):
+    for line, cells in (row for row in table[starts[0] + 1 :] if row[1] != header):
+        name = cells.pop(column) if column < len(cells) else ""
         try:
             numbers = [float(cell.replace(",", ".")) for cell in cells if cell]
         except ValueError:
             numbers = []
         if len(numbers) != len(classes) or min(numbers) < 0 or not abs(sum(numbers) - 1) < 0.05:
             raise InputError(
-                f"{path}, line {line}: expected {len(classes)} probabilities that add up to 1."
+                f"{path}, line {line}: expected probabilities that add up to 1, for "
+                f"{some(classes)}. Every column but `path` must be a class."
             )
         rows[name.replace("\\", "/")] = len(values)
         values.append(torch.tensor(numbers) / sum(numbers))

@@ -53,8 +53,8 @@ def propagated(
     """(n, classes) probabilities, made smooth over the graph of (n, width) unit vectors.
 
     With known (classes,) shares as `prior`, labels are pulled firmly towards them. Without, the
-    pull towards even shares is gentle, so that a class with no cluster fades, and is made firm
-    only if the result is nearly even anyway.
+    pull towards even shares is gentle, so that a class with no cluster fades. A second pass
+    then pulls gently towards the shares found, or firmly towards even ones if they nearly are.
 
     The rows must be in random order: in a large set only the first form the graph, and the
     others follow their nearest among those, so that time grows in step with n.
@@ -69,6 +69,9 @@ def propagated(
         smooth = _settle(graph, start, even, _GENTLE, reach=neighbours, rounds=10)
         if evenness(class_shares(smooth.argmax(dim=1), classes)) >= _EVEN_ENOUGH:
             prior = even
+        else:
+            shares = F.normalize(smooth.mean(dim=0) + 1e-3, p=1, dim=0)
+            smooth = _settle(graph, start, shares, _GENTLE, reach=neighbours, rounds=10)
     if prior is not None:
         smooth = _settle(graph, start, prior, _FIRM, reach=2 * neighbours, rounds=5)
     if len(units) <= count:

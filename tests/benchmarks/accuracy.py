@@ -168,6 +168,7 @@ def deploy():
     with (run / "predictions.csv").open() as file:
         written = {row["path"]: row["label"] for row in csv.DictReader(file)}
     model = timm.create_model("resnet50.tv_in1k", num_classes=len(classes)).eval()
+    model.load_state_dict(before := torch.load(path))
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     with torch.no_grad():
         batches = (
@@ -177,7 +178,6 @@ def deploy():
         features = torch.cat(
             [model.forward_head(model.forward_features(b), pre_logits=True) for b in batches]
         )
-        before = torch.load(path)
         for title, state in (("before", before), ("after", torch.load(WORK / "exported.pt"))):
             assert all(state[key].equal(before[key]) for key in before if not key.startswith("fc."))
             model.load_state_dict(state, strict=True)

@@ -167,6 +167,7 @@ def test_a_class_file_keeps_its_order(tmp_path):
     [
         "dog 3\ncafé cat 1\n",
         "\ufeffclass,share\r\ncafé cat,0.25\r\n\r\ndog,0.75\r\n",
+        "share,class,note\n3,dog,counted\n1,café cat,\n",
         "dog;0,75\ncafé cat;0,25\n",
         '"dog","75%"\n"café cat","25%"',
     ],
@@ -192,7 +193,7 @@ def test_bad_class_shares(tmp_path, text, message):
 
 
 def test_source_predictions_from_a_spreadsheet(tmp_path):
-    (tmp_path / "p.csv").write_bytes("\ufeffpath;dog;cat\r\na\\1.png;0,9;0,1\r\n".encode())
+    (tmp_path / "p.csv").write_bytes("\ufeffdog;Path;cat\r\n0,9;a\\1.png;0,1\r\n".encode())
     table = read_source_predictions(tmp_path / "p.csv")
     close(table.of(["a/1.png"]), [[0.9, 0.1]])
     with pytest.raises(InputError, match=r"no row for.*2\.png"):

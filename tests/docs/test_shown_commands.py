@@ -84,6 +84,8 @@ def test_the_readmes_other_commands_and_the_engineers_tutorial(clone, workplace)
         .splitlines()[-1]
         .startswith("adapted")
     )
+    for path in sorted((workplace / "sample/photos").iterdir())[40:]:
+        path.unlink()  # The README leaves the size at 224 px, which is slow.
     for script in blocks("README.md")[2:]:
         shell(script, clone, workplace / "sample")
 
