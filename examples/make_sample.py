@@ -28,7 +28,7 @@ def save(images: torch.Tensor, labels: torch.Tensor | None, folder: Path) -> Non
 def train(images: torch.Tensor, labels: torch.Tensor) -> torch.nn.Module:
     model = timm.create_model("resnet18", num_classes=len(NAMES))
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    for _ in range(5):
+    for _ in range(8):
         for rows in torch.randperm(len(images)).split(50):
             inputs = (images[rows].expand(-1, 3, -1, -1) - 0.5) / 0.5
             optimizer.zero_grad()
@@ -44,7 +44,7 @@ order = torch.randperm(len(digits.target))
 labels = torch.tensor(digits.target)[order]
 small = torch.tensor(digits.images, dtype=torch.float32)[order, None] / 16
 clean = F.interpolate(small, 32, mode="bilinear")
-dim = 0.3 + 0.35 * clean + 0.06 * torch.randn_like(clean)
+dim = 0.15 + 0.45 * clean + 0.02 * torch.randn_like(clean)
 
 save(dim[1000:1400], None, SAMPLE / "photos")
 save(dim[1400:1480], labels[1400:1480], SAMPLE / "labelled")

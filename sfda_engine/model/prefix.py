@@ -21,7 +21,9 @@ def _before(modules: Sequence[nn.Module], hook: Callable[..., Any]) -> Iterator[
         yield
 
 
-def _first_reached(backbone: nn.Module, among: Sequence[nn.Module], images: Tensor) -> tuple:
+def first_reached(backbone: nn.Module, among: Sequence[nn.Module], images: Tensor) -> tuple:
+    """The first of `among` that a forward pass calls, and its inputs. The pass ends there."""
+
     def stop(module: nn.Module, inputs: tuple) -> None:
         raise _Reached(module, inputs)
 
@@ -51,7 +53,7 @@ class Cut:
             m for m in backbone.modules() if (own := set(m.parameters())) and not own & frozen
         ]
         with torch.enable_grad():
-            module, inputs = _first_reached(backbone, learning, probe)
+            module, inputs = first_reached(backbone, learning, probe)
         if len(inputs) != 1 or not isinstance(inputs[0], Tensor) or inputs[0].requires_grad:
             return None
         cut = cls(backbone, module, probe[:1].flip(2))
@@ -63,7 +65,7 @@ class Cut:
             return cut if halves.equal(backbone(probe)) and len(inputs[0]) == len(probe) else None
 
     def first_half(self, images: Tensor) -> Tensor:
-        return _first_reached(self.backbone, [self.module], images)[1][0]
+        return first_reached(self.backbone, [self.module], images)[1][0]
 
     def second_half(self, activations: Tensor) -> Tensor:
         """No library can start a forward pass midway, so one image leads the way to the cut."""

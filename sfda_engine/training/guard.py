@@ -15,7 +15,6 @@ from torch import Tensor
 from sfda_engine.functional import (
     class_shares,
     evenness,
-    is_narrow,
     nearest_neighbours,
     neighbour_agreement,
     sureness,
@@ -56,7 +55,7 @@ def jolt(before: Mapping[str, Tensor], parameters: Sequence[Parameter], optimize
     return (moved / size) ** 0.5 / _MOST_DRIFT[optimizer] if size else 0.0
 
 
-def judge(known: dict[str, Tensor], now: Outputs, jolt: float = 0) -> Health:
+def judge(known: dict[str, Tensor], now: Outputs, jolt: float = 0, narrow: bool = False) -> Health:
     """`jolt` is the largest that a stage's first steps have caused."""
     if not now.logits.isfinite().all():
         return Health({}, *2 * ["the model's outputs are no longer finite"])
@@ -72,7 +71,7 @@ def judge(known: dict[str, Tensor], now: Outputs, jolt: float = 0) -> Health:
     if mended:  # Mending a whole wrong cluster moves sure labels too.
         may_lose = max(may_lose, 0.15)
     scattered = clash > (1.25 + was / 2) * was + 0.01 + 4 * one_image
-    if is_narrow(source):  # With one class, agreement is no better than chance, and means nothing.
+    if narrow:  # With one class, agreement is no better than chance, and means nothing.
         scattered, may_lose = False, min(may_lose, 0.3)
 
     if scattered:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from sfda_engine.data.bank import Domain
 from sfda_engine.errors import InputError
-from sfda_engine.functional import estimated_prior, evenness, is_narrow
 from sfda_engine.hookspecs import SOURCE
 from sfda_engine.model.network import PARTS, Outputs
 from sfda_engine.plugin.composition import Composition, Hook
@@ -25,6 +24,7 @@ from sfda_engine.training.planning import Planned
 from sfda_engine.training.position import Position
 from sfda_engine.training.sampling import batch_size, seed_everything
 from sfda_engine.training.stage import Setup, Stage
+from sfda_engine.training.survey import survey
 
 _STEPS_BETWEEN_CHECKS_ON_A_GPU = 25
 
@@ -129,21 +129,12 @@ class Trainer:
             if not target.logits.isfinite().all():
                 raise InputError("the model's outputs are not finite. Check --mean and --std.")
             self.target, position.reference = target, guard.reference(target)
-            self._settle_prior(target)
+            found = survey(target, self.domains["target"], self.passes, self.given_prior)
+            position.class_prior, position.narrow = found.prior, found.narrow
+            if found.note:
+                self._say(found.note)
         self.observer.source_ready(self.target)
         position.healthy = validation.moving_weights(self.passes)
-
-    def _settle_prior(self, target: Outputs) -> None:
-        prior = self.given_prior
-        if prior is None:
-            prior = estimated_prior(target.features, target.logits)
-            if evenness(prior) < 0.99:
-                self.reporter.say(
-                    "Classes seem to be missing or rare here, so their shares are estimated: the "
-                    f"target is as varied as {evenness(prior) * len(prior):.0f} even classes."
-                )
-        self.position.class_prior = prior
-        self.position.narrow = evenness(prior) < 0.99 and is_narrow(target.logits)
 
     def _run_stage(self, planned: Planned) -> None:
         position = self.position
@@ -298,7 +289,7 @@ class Trainer:
             return guard.Health({})
         # A stage's last pass may become the run's predictions, which must be the saved model's.
         self.target = self.passes.evaluate(self.domains["target"], position.epoch == stage.epochs)
-        health = guard.judge(position.reference, self.target, position.jolt)
+        health = guard.judge(position.reference, self.target, position.jolt, position.narrow)
         position.ailment = health.ailment
         if health.ailment is None:
             position.healthy |= validation.moving_weights(self.passes)

@@ -42,7 +42,7 @@ def commands():
     def spelt(parameter):
         if parameter.param_type_name == "argument":
             return f"`{parameter.name.upper()}`"
-        value = "" if parameter.is_flag else f" {parameter.metavar or parameter.type.name.upper()}"
+        value = f" {parameter.metavar}" if parameter.metavar else ""
         return f"`{'/'.join(parameter.opts + parameter.secondary_opts)}{value}`"
 
     sections, explained = [], set()

@@ -83,9 +83,21 @@ def test_the_targets_statistics_must_inform_and_not_just_spread():
     varied = 0.2 + 0.4 * torch.eye(3)
     assert is_clearer(piled, varied)
     assert not is_clearer(sure, varied)
+    assert is_clearer(sure, varied, prior=torch.full((3,), 1 / 3))
     assert not is_clearer(varied, piled)
 
 
 def test_smoothing_alone_is_no_evidence_of_a_shift():
     assert not Evidence(before=0.23, after=0.16, class_size=30).clearer
     assert Evidence(before=0.28, after=0.05, class_size=30).clearer
+
+
+def test_a_model_that_a_shift_has_blinded_is_told_from_a_one_class_target(run, tmp_path):
+    images, labels = toy.stripes(240, seed=6)
+    dim = toy.save(tmp_path / "dim.npz", 200 + images // 16, labels)
+    blinded = run(plugin="auto", epochs=None, target=dim)
+    assert (blinded.accuracy_before < 40, blinded.accuracy_after > 90) == (True, True)
+    one = run(
+        plugin="auto", epochs=None, target=toy.save(tmp_path / "one.npz", images[labels == 0])
+    )
+    assert (one.verdict, "--class-prior uniform" in one.reason) == ("kept_source", True)

@@ -36,6 +36,11 @@ class Auto:
             epochs=setup.epochs_to_see(100_000 if small else 13_000, at_most=10 if small else 15),
             batch_size=64 if small else 32,
             augment="crop" if small else "strong",
+            # A low and steady rate does as well as the papers', with gentler first steps.
+            backbone_rate=1 if setup.small_backbone else 0.03,
+            rate_decay=10 if setup.small_backbone else 0,
+            # BatchNorm's statistics trail the weights, and catch up once the rate has dropped.
+            rate_drop=1 if setup.small_backbone else 0.85,
             depth=setup.deepest,
             shared=True,
             optional=True,
@@ -77,6 +82,8 @@ class Auto:
     def choose_head(self, context: Context) -> str | None:
         if DEEPEN in context.finished:
             return ""
+        if context.narrow:
+            return "relabelling would only deepen that"
         evidence = self._evidence(context)
         if evidence.too_few:
             return f"about {evidence.class_size:.0f} images a class are too few to learn from"

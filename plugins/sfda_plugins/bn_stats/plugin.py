@@ -2,19 +2,21 @@ import torch
 from torch import Tensor
 
 from sfda_engine import Context, Setup, Stage, Step, hookimpl
-from sfda_engine.functional import information_maximization, sureness
+from sfda_engine.functional import information_maximization, is_narrow, sureness
 from sfda_plugins.bn_stats import BnStatsSettings
 
 _BATCH, _MOST_BATCHES, _SAMPLE = 64, 8, 128
 
 
-def is_clearer(before: Tensor, after: Tensor) -> bool:
+def is_clearer(before: Tensor, after: Tensor, prior: Tensor | None = None) -> bool:
     """Whether (n, classes) probabilities carry more information, and have stayed about as sure.
 
-    A target of few classes also spreads out under its own statistics, but only into guesses.
+    A target of few classes also spreads out under its own statistics, but only into guesses. With
+    its (classes,) shares known as `prior`, there is no such doubt.
     """
-    gain = -information_maximization(after) > 1.1 * -information_maximization(before)
-    return bool(gain) and sureness(after) >= sureness(before) * max(0.5, sureness(before))
+    was, now = (-float(information_maximization(each, prior)) for each in (before, after))
+    sure = sureness(after) >= sureness(before) * max(0.5, sureness(before))
+    return now > was + 0.1 * abs(was) and (sure or prior is not None)
 
 
 class BnStats:
@@ -52,7 +54,10 @@ class BnStats:
         if trial:
             after = context.with_own_statistics(_SAMPLE).softmax(dim=1)
             before = context.target.probabilities[:_SAMPLE]
-            if not is_clearer(before, after) or not context.affords(context.stage):
+            # Predictions piled onto one class, of a target that is not one, are not worth keeping.
+            known = context.setup.prior_given or is_narrow(context.target.logits)
+            prior = context.class_prior if known else None
+            if not is_clearer(before, after, prior) or not context.affords(context.stage):
                 return "the target's own statistics are no better"
             context.say("Chose the target's own statistics: they make the predictions clearer.")
         return None
