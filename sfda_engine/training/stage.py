@@ -159,6 +159,10 @@ class Setup:
     trained: bool
     open_set: bool = False
 
+    def by_backbone(self, given: float | None, *, small: float, otherwise: float) -> float:
+        """A setting whose default differs on a digit net."""
+        return given if given is not None else small if self.small_backbone else otherwise
+
     def epochs_to_see(self, images: int, *, of: Role = "target", at_most: int) -> int:
         """A length that follows the data: enough epochs to see `images`, from 2 to `at_most`."""
         return min(at_most, max(2, math.ceil(images / self.sizes[of])))

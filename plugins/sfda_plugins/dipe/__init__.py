@@ -19,8 +19,10 @@ class DipeSettings(Settings):
     second_classifier_weight: float = Field(
         default=0.3, ge=0, description="γ: of the trainable classifier's information loss."
     )
-    pseudo_label_weight: float = Field(
-        default=0.3, ge=0, description="β: of the corrected labels' loss."
+    pseudo_label_weight: float | None = Field(
+        default=None,
+        ge=0,
+        description="β: of the corrected labels' loss. Default: 0.3; 0.1 on a digit net.",
     )
     neighbours: int = Field(default=4, ge=0, description="n: how many vote on a label; 0 for none.")
 

@@ -51,12 +51,12 @@ class Dipe:
     @hookimpl
     def losses(self, step: Step) -> dict[str, Tensor]:
         settings, outputs = self.settings, step.forward()
+        weight = step.setup.by_backbone(settings.pseudo_label_weight, small=0.1, otherwise=0.3)
         terms = {
             "entropy": settings.entropy_weight * entropy(outputs.probabilities).mean(),
             "diversity": settings.diversity_weight
             * diversity_loss(outputs.probabilities, step.class_prior),
-            "pseudo_label": settings.pseudo_label_weight
-            * step.pseudo_labels.cross_entropy(outputs.logits),
+            "pseudo_label": weight * step.pseudo_labels.cross_entropy(outputs.logits),
         }
         if SECOND in step.modules:
             second = step.modules[SECOND](outputs.features).softmax(dim=1)

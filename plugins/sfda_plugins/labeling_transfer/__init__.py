@@ -8,8 +8,10 @@ from sfda_engine import Manifest, Settings
 
 
 class LabelingTransferSettings(Settings):
-    mix_strength: float = Field(
-        default=0.75, gt=0, description="α: mixing shares follow Beta(α, α)."
+    mix_strength: float | None = Field(
+        default=None,
+        gt=0,
+        description="α: mixing follows Beta(α, α). Default: 0.75; 0.1 on a digit net.",
     )
     unlabeled_weight: float = Field(
         default=100.0, ge=0, description="The final weight of the unconfident images' loss."

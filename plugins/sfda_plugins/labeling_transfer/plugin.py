@@ -60,7 +60,7 @@ class LabelingTransfer:
         inputs = torch.cat([torch.cat([batch.inputs for batch in taught])[:size], *views])
         targets = torch.cat([F.one_hot(labels, step.setup.classes).to(guessed), guessed, guessed])
 
-        strength = self.settings.mix_strength
+        strength = step.setup.by_backbone(self.settings.mix_strength, small=0.1, otherwise=0.75)
         share = float(torch.distributions.Beta(strength, strength).sample())
         share = min(share, 1 - share)
         partners, order = (

@@ -6,8 +6,10 @@ from sfda_engine import Manifest, Settings
 
 
 class RotationSettings(Settings):
-    weight: float = Field(
-        default=0.6, ge=0, description="γ2: of the rotation loss in the adapt stage."
+    weight: float | None = Field(
+        default=None,
+        ge=0,
+        description="γ2: of the loss in the adapt stage. Default: 0.6; 0.2 on a digit net.",
     )
 
 

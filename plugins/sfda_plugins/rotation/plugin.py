@@ -27,7 +27,7 @@ class Rotation:
         if "labeled_target" in setup.sizes:
             share = setup.sizes["labeled_target"] / setup.sizes["target"]
             streams["labeled_target"] = Stream(data="labeled_target", scale=min(1, share))
-        epochs = setup.epochs_to_see(15_000, at_most=5) if self.settings.weight else 0
+        epochs = setup.epochs_to_see(15_000, at_most=5) if self.settings.weight != 0 else 0
         warmup = Stage(name=WARMUP, epochs=epochs, streams=streams, trains=(), passes=2)
         return [warmup, setup.adapt_stage(passes=2)]
 
@@ -40,7 +40,8 @@ class Rotation:
 
     @hookimpl
     def losses(self, step: Step) -> dict[str, Tensor]:
-        images, weight = step.batch().inputs, self.settings.weight
+        images = step.batch().inputs
+        weight = step.setup.by_backbone(self.settings.weight, small=0.2, otherwise=0.6)
         if not weight:
             return {}
         if step.stage.name == WARMUP:

@@ -11,8 +11,10 @@ from sfda_engine import Manifest, Settings
 class ShotSettings(Settings):
     entropy_weight: float = Field(default=1.0, ge=0, description="Of each prediction's entropy.")
     diversity_weight: float = Field(default=1.0, ge=0, description="β: of the batch's diversity.")
-    pseudo_label_weight: float = Field(
-        default=0.3, ge=0, description="γ1: of the centroid labels' loss."
+    pseudo_label_weight: float | None = Field(
+        default=None,
+        ge=0,
+        description="γ1: of the centroid labels' loss. Default: 0.3; 0.1 on a digit net.",
     )
     pseudo_label_delay: int = Field(default=0, ge=0, description="Epochs before that loss starts.")
     min_class_size: int = Field(
@@ -24,7 +26,7 @@ class ShotSettings(Settings):
 
 
 class ShotImSettings(ShotSettings):
-    pseudo_label_weight: float = Field(
+    pseudo_label_weight: float | None = Field(
         default=0.0, ge=0, description="γ1: of the centroid labels' loss."
     )
 

@@ -52,9 +52,9 @@ class Shot:
             "diversity": settings.diversity_weight
             * diversity_loss(outputs.probabilities, step.class_prior),
         }
-        if settings.pseudo_label_weight and step.epoch >= settings.pseudo_label_delay:
-            loss = labels.cross_entropy(outputs.logits)
-            terms["pseudo_label"] = settings.pseudo_label_weight * loss
+        weight = step.setup.by_backbone(settings.pseudo_label_weight, small=0.1, otherwise=0.3)
+        if weight and step.epoch >= settings.pseudo_label_delay:
+            terms["pseudo_label"] = weight * labels.cross_entropy(outputs.logits)
         if "labeled_target" in step.setup.sizes:
             batch = step.batch("labeled_target")
             logits = step.forward(batch.inputs).logits
