@@ -19,6 +19,7 @@ from sfda_engine.plugin.composition import Hook
 from sfda_engine.progress import Reporter
 from sfda_engine.results.folder import RunFolder
 from sfda_engine.results.scores import Scored, accuracy
+from sfda_engine.training import guard
 from sfda_engine.training.loop import Trainer
 from sfda_engine.training.passes import Passes
 from sfda_engine.training.snapshots import Snapshots
@@ -124,7 +125,7 @@ class Recorder:
         figures = [
             f"{name} {x:.4g}"
             for name, x in shown.items()
-            if isinstance(x, float) and "/" not in name
+            if isinstance(x, float) and "/" not in name and name not in guard.FIGURES
         ]
         self._reporter.say(
             f"{record['stage']} {record['epoch']}/{record['epochs']}: {', '.join(figures)}"

@@ -24,9 +24,10 @@ from sfda_engine.training.optimizer import Parameter
 
 _SAMPLE = 2048
 _NEIGHBOURS = 5
+FIGURES = ("neighbour_consistency", "sure_labels_kept", "jolt")
 FIRST_STEPS = 5
 _MOST_DRIFT = {"nesterov": 0.04, "sgd": 0.04, "adam": 0.6}
-"""Over the first steps. The default rates cause a third of this at most; 100 times those, more."""
+"""Over the first steps. The default rates cause under half of this; 100 times those, more."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def judge(known: dict[str, Tensor], now: Outputs, jolt: float = 0, narrow: bool 
     classes, one_image = source.shape[1], 1 / len(labels)
     was, clash = (_clash(x, known["neighbours"], classes) for x in (source.argmax(dim=1), labels))
     lost = _lost(source, labels)
-    figures = {"neighbour_consistency": 1 - clash, "sure_labels_kept": 1 - lost, "jolt": jolt}
+    figures = dict(zip(FIGURES, (1 - clash, 1 - lost, jolt), strict=True))
 
     doubt = max(0.0, 0.45 - sureness(source.softmax(dim=1)))
     may_lose = 2.5 * was**2 + 2 * doubt + 3 * one_image

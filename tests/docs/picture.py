@@ -13,7 +13,7 @@ import sfda_engine
 
 picture = Path(__file__).resolve().parents[2] / "docs/run.svg"
 console = Console(record=True, width=112, file=io.StringIO(), markup=False, highlight=False)
-console.print("$ sfda-engine run --set source.epochs=3 --set deepen.epochs=3 --out runs/demo")
+console.print("$ sfda-engine run --set deepen.epochs=4 --out runs/demo")
 with (
     tempfile.TemporaryDirectory() as folder,
     contextlib.chdir(folder),
@@ -22,6 +22,6 @@ with (
         console, "print", lambda text, show=console.print, style=None, **_: show(text, style=style)
     ),
 ):
-    sfda_engine.adapt(set={"source.epochs": 3, "deepen.epochs": 3}, out="runs/demo")
+    sfda_engine.adapt(set={"deepen.epochs": 4}, out="runs/demo")
 # Without its web fonts, the picture fetches nothing.
 picture.write_text(re.sub(r"@font-face \{.*?\}", "", console.export_svg(title=""), flags=re.S))

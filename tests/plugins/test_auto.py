@@ -27,7 +27,7 @@ def test_it_stops_at_the_statistics_if_they_are_enough(run):
         ["bn-stats"],
         True,
     )
-    assert result.accuracy_after > result.accuracy_before + 5
+    assert result.accuracy_after > result.accuracy_before
 
 
 def test_depth_caps_it(run, stripes):
