@@ -166,7 +166,7 @@ def commands():
     )
 
 
-def photos(count=200):
+def photos(count=100):
     """`predict` beside a plain loop, on real photos enlarged to 12-megapixel JPEGs."""
     import sfda_engine
 
