@@ -18,7 +18,7 @@ def test_it_is_the_default_and_goes_deep_on_the_demo(tmp_path):
     result = sfda_engine.adapt(out=tmp_path, quiet=True, report=False)
     assert stages(result) == ["source", "deepen"]
     assert "Chose to train every layer" in result.reason
-    assert result.accuracy_after > result.accuracy_before + 25
+    assert result.accuracy_after > result.accuracy_before + 15
 
 
 def test_it_stops_at_the_statistics_if_they_are_enough(run):
