@@ -4,7 +4,8 @@ from sfda_engine.api.options import DEFAULT_BACKBONE, IMAGE_OPTIONS, Options
 from sfda_engine.data.classes import UNKNOWN, classes_of, read_classes
 from sfda_engine.data.images import Images
 from sfda_engine.errors import InputError, some
-from sfda_engine.model.importing import Imported, import_network, new_network
+from sfda_engine.model.assembly import Imported
+from sfda_engine.model.importing import import_network, new_network
 
 
 def starting_point(

@@ -131,7 +131,7 @@ class Iterations:
         stepped = [parameter for parameter in self._parameters if parameter.part in steps]
         if phase is not self._phase:
             for name, module in self._parts.items():
-                learning = name in self._trained and name not in phase.eval_mode
+                learning = name in self._trained
                 module.requires_grad_(False).train(learning and name != "backbone")
                 for layer in self._learning_layers if learning and name == "backbone" else ():
                     if not layer.training:

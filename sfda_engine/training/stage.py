@@ -44,13 +44,11 @@ class Phase(Settings):
     Attributes:
         steps: The network's parts and the extra modules that it updates; by default all that
             the stage trains.
-        eval_mode: Those to keep in eval mode although the stage trains them.
     """
 
     name: str = MAIN
     repeats: int = Field(default=1, ge=1)
     steps: tuple[str, ...] | None = None
-    eval_mode: tuple[str, ...] = ()
 
 
 class Recipe(Settings):
