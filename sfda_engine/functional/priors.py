@@ -1,5 +1,6 @@
 """How common each class is in a target, judged from a model's outputs alone."""
 
+import torch
 from torch import Tensor
 
 from sfda_engine.functional.graph import graph_embedding, propagated
@@ -31,4 +32,5 @@ def estimated_prior(features: Tensor, logits: Tensor) -> Tensor:
     if evenness(class_shares(centred.argmax(dim=1), classes)) >= _UNIFORM_FROM:
         return logits.new_full((classes,), 1 / classes)
     smooth = propagated(graph_embedding(features), logits.softmax(dim=1))
-    return class_shares(smooth.argmax(dim=1), classes)
+    # The graph clears away absent classes, but can swallow a rare one that the model still sees.
+    return class_shares(torch.cat([smooth.argmax(dim=1), logits.argmax(dim=1)]), classes)

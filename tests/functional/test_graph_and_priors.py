@@ -63,7 +63,7 @@ def test_a_shift_that_favours_one_class_leaves_the_prior_even():
     close(f.estimated_prior(features, logits), [0.1] * CLASSES)
 
 
-def test_missing_classes_get_no_share():
+def test_missing_classes_get_next_to_no_share():
     features, logits, _ = clusters(4, noise=0.8)
     close(f.estimated_prior(features, logits), [0.25] * 4 + [0] * 6, 0.02)
 
