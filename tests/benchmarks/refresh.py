@@ -15,8 +15,14 @@ backbone, target = (
     torch.rand(55_000, 2048),
     Outputs(torch.randn(55_000, 256), torch.randn(55_000, 12)),
 )
-setup = SimpleNamespace(sizes={}, open_set=False, prior_given=False)
-context = SimpleNamespace(target=target, setup=setup, guide=None, backbone_features=backbone.clone)
+setup = SimpleNamespace(sizes={}, open_set=False, prior_given=True)
+context = SimpleNamespace(
+    target=target,
+    class_prior=torch.full((12,), 1 / 12),
+    setup=setup,
+    guide=None,
+    backbone_features=backbone.clone,
+)
 started = time.perf_counter()
 if sys.argv[1] != "nothing":
     manifest = find(sys.argv[1]).load()

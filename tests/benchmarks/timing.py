@@ -18,7 +18,7 @@ class Timed:
 
 
 def timed(*command):
-    """Run a Python script or module. The peak is that of its largest process."""
+    """Run a Python script or module. The peak is its largest process's, or ours if that is more."""
     started = time.perf_counter()
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen([sys.executable, *map(str, command)], stdout=output)

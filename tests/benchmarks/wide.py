@@ -166,7 +166,7 @@ def commands():
     )
 
 
-def photos(count=100):
+def photos(count=250):
     """`predict` beside a plain loop, on real photos enlarged to 12-megapixel JPEGs."""
     import sfda_engine
 
