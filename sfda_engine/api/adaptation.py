@@ -15,6 +15,7 @@ from sfda_engine.api.processes import in_processes
 from sfda_engine.api.request import Request, request
 from sfda_engine.errors import InputError
 from sfda_engine.files import PathLike
+from sfda_engine.heap import reusing_memory
 from sfda_engine.model.network import Model
 from sfda_engine.plugin.selection import needs
 from sfda_engine.progress import Reporter
@@ -82,6 +83,7 @@ def _as_rank(asked: Callable[[], Request], quiet: bool) -> None:
     _run(asked(), Reporter(quiet or not ranks.leads()))
 
 
+@reusing_memory()
 def _run(asked: Request, reporter: Reporter) -> Result:
     options, config, started = asked.options, asked.options.config, time.perf_counter()
     # This also holds the leader back until every process has seen that the folder is unused.

@@ -13,6 +13,7 @@ from sfda_engine.data.images import Images
 from sfda_engine.data.sources import ImageSource, open_images
 from sfda_engine.errors import InputError, some
 from sfda_engine.files import PathLike, check_new_file
+from sfda_engine.heap import reusing_memory
 from sfda_engine.model.network import Decisions, Model, combine, decide
 from sfda_engine.model.runtime import Runtime
 from sfda_engine.model.storage import load_model
@@ -83,6 +84,7 @@ def evaluate(
     )
 
 
+@reusing_memory()
 def _predict(
     model: Model, images: Images, keep_probabilities: bool, device: str, reporter: Reporter
 ) -> tuple[Predictions, Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """The `sfda-engine` command, and its exit status: 0 done, 2 bad input, 1 anything else."""
 
+import atexit
+import gc
 import signal
 import sys
 
@@ -30,6 +32,10 @@ for command in (
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # torch and timm make a million lasting objects. Walking them in full collections, and again at
+    # exit, would take a second.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="sfda-engine")
     except (InputError, PluginError, OSError) as error:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -94,18 +93,24 @@ def scan(
 ) -> Iterator[Chunk]:
     """Decode a whole set in order. Unreadable images are left out and noted in `skipped`."""
 
-    read = partial(attempt, images, preprocessing=preprocessing)
+    def read(rows: range) -> list[np.ndarray | str]:
+        return [attempt(images, row, preprocessing) for row in rows]
+
     length = min(2048, max(16, _CHUNK_BYTES // (3 * preprocessing.stored_size**2) // 16 * 16))
-    from_files = len(images.files) == len(images)
+    from_files, threads = len(images.files) == len(images), torch.get_num_threads()
     with (
-        ThreadPoolExecutor(torch.get_num_threads()) as pool,
+        ThreadPoolExecutor(threads) as pool,
         reporter.task(f"read {Path(images.origin).name}", len(images)) as advance,
     ):
         for start in range(0, len(images), length):
             rows = range(start, min(start + length, len(images)))
-            # Threads only slow down arrays in memory, and a Dataset may not be safe in them.
             own = rows[ranks.share(len(rows))]
-            decoded = ranks.gathered(list((pool.map if from_files else map)(read, own)))
+            # Handing a thread one small file at a time costs more than decoding it.
+            size = max(1, len(own) // (8 * threads))
+            parts = (own[first : first + size] for first in range(0, len(own), size))
+            # Threads only slow down arrays in memory, and a Dataset may not be safe in them.
+            done = (pool.map if from_files else map)(read, parts)
+            decoded = ranks.gathered([each for part in done for each in part])
             found = dict(zip(rows, decoded, strict=True))
             good = {row: each for row, each in found.items() if not isinstance(each, str)}
             skipped |= {row: each for row, each in found.items() if isinstance(each, str)}

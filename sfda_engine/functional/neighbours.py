@@ -30,7 +30,7 @@ def nearest_rows(queries: Tensor, units: Tensor, count: int, own: Tensor | None 
         values, nearest = similarity.topk(count + 1, dim=1)
         # topk orders ties arbitrarily, so on a CPU the few rows that have one are redone by argmax.
         # On a GPU, finding them would make the host wait.
-        if not units.is_cuda and (tied := (values[:, 1:] == values[:, :-1]).any(dim=1)).any():
+        if units.is_cpu and (tied := (values[:, 1:] == values[:, :-1]).any(dim=1)).any():
             contested = similarity[tied]
             for rank in range(count):
                 best = contested.argmax(dim=1, keepdim=True)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.parametrizations import weight_norm
 
+from sfda_engine.model.kernels import Dropout
 from sfda_engine.settings import Settings
 
 
@@ -84,7 +85,7 @@ def build_layers(layers: Sequence[Layer], width: int, classes: int) -> tuple[nn.
             case "relu":
                 module = nn.ReLU()
             case "dropout":
-                module = nn.Dropout(layer.amount)
+                module = Dropout(layer.amount)
             case "unit_length":
                 module = UnitLength(layer.amount)
         _initialise(module, layer)

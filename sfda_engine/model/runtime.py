@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,7 @@ from sfda_engine.data.bank import Encoder
 from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.errors import InputError
 from sfda_engine.model.backbones import CUSTOM
+from sfda_engine.model.kernels import fast_linear_layers
 from sfda_engine.model.network import Network
 from sfda_engine.model.sharding import sharded
 
@@ -54,7 +55,7 @@ class Runtime:
     @property
     def eval_batch(self) -> int:
         """A CPU is fastest while a batch's activations stay in its cache."""
-        at_224 = 8 if self.device.type == "cpu" else 256
+        at_224 = 16 if self.device.type == "cpu" else 256
         each = min(256, math.ceil(at_224 * (224 / self.preprocessing.image_size) ** 2))
         return each * ranks.count()
 
@@ -69,8 +70,8 @@ class Runtime:
     def send(self, values: Tensor) -> Tensor:
         """To the device. The host does not wait, so it prepares batches while a GPU works."""
         if self.device.type == "cuda" and not values.is_cuda:
-            return values.pin_memory().to(self.device, non_blocking=True)
-        return values.to(self.device)
+            values = values.pin_memory()
+        return values.to(self.device, non_blocking=True)
 
     def inputs(self, pixels: Tensor, augment: Augment = "none") -> Tensor:
         return self.preprocessing.inputs(self.send(pixels), augment)
@@ -80,7 +81,11 @@ class Runtime:
     ) -> Tensor:
         """Run a backbone, or a part of one. Nothing else is in bfloat16, or spread over ranks."""
         mixed = self.bfloat16 and not exact
-        with torch.autocast(self.device.type, torch.bfloat16, mixed), _true_float32():
+        with (
+            torch.autocast(self.device.type, torch.bfloat16, mixed),
+            _true_float32(),
+            nullcontext() if mixed else fast_linear_layers(self.device),
+        ):
             return sharded(layers, inputs)
 
     def backbone(self, network: Network, images: Tensor, exact: bool = False) -> Tensor:

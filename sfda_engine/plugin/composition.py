@@ -71,9 +71,10 @@ class Composition:
             if caller.name not in HOOKS:
                 raise InputError(f"plugin {name}: {unknown('hook', caller.name, HOOKS)}")
         for hook in HOOKS:
-            for implementation in getattr(self._manager.hook, hook).get_hookimpls():
-                if implementation.plugin is plugin:
-                    self._hooks.append(Hook(hook, implementation))
+            implementations = getattr(self._manager.hook, hook).get_hookimpls()
+            self._hooks += [Hook(hook, each) for each in implementations]
+        # The manager is in a reference cycle, which would keep a plugin's tensors after its run.
+        self._manager.unregister(plugin)
 
     def hooks(self, name: str) -> list[Hook]:
         """The implementations of one hook, in command-line order, less the parts not taken."""

@@ -59,7 +59,7 @@ class Passes:
             return self.runtime.send(bank.features(self._encoder).index_select(0, rows))
         images = self.runtime.inputs(bank.pixels().take(rows), augment)
         if self._cut and not self.runtime.preprocessing.varies(augment):
-            self._at_cut[images] = bank, rows
+            self._at_cut[images] = bank, self.runtime.send(rows)
         return images
 
     def backbone(self, inputs: Tensor, exact: bool = False) -> Tensor:

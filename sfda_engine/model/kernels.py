@@ -1,0 +1,60 @@
+"""Faster ways to the same values, where torch's default kernel is slow on a CPU."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+_FEWEST_PRODUCTS = 2**24
+"""Below this, converting a layer's inputs costs more than oneDNN saves."""
+
+
+class Dropout(nn.Dropout):
+    """On a CPU, uniform numbers are drawn four times as fast as Bernoulli ones."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not (self.training and values.is_cpu and self.p < 1):
+            return super().forward(values)
+        return values * torch.rand_like(values).ge_(self.p).div_(1 - self.p)
+
+
+class Halve(nn.MaxPool2d):
+    """2 × 2 max pooling. torch's also finds each maximum's place, which only gradients need."""
+
+    def __init__(self) -> None:
+        super().__init__(2)
+
+    def forward(self, planes: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or torch.compiler.is_exporting():
+            return super().forward(planes)
+        rows = torch.maximum(planes[:, :, :-1:2], planes[:, :, 1::2])
+        return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
+
+
+def fast_linear_layers(device: torch.device) -> AbstractContextManager:
+    """For float32 passes with no gradients. MKL leaves an AMD CPU's AVX-512 unused, so there oneDNN
+    runs a transformer twice as fast. Its layers have no second derivative, which a loss may need."""
+    pays = device.type == "cpu" and not torch.is_grad_enabled() and _mkl_is_slow()
+    return _OneDnnLinear() if pays else nullcontext()
+
+
+@cache
+def _mkl_is_slow() -> bool:
+    cpu = torch.cpu.get_capabilities()
+    amd = str(cpu.get("cpu_name")).startswith("AMD") and bool(cpu.get("avx512_f"))
+    return amd and torch.backends.mkldnn.is_available()
+
+
+class _OneDnnLinear(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and len(args) == 3:
+            inputs, weight, bias = args
+            large = weight.ndim == 2 and inputs.numel() * len(weight) >= _FEWEST_PRODUCTS
+            if large and inputs.dtype == weight.dtype == torch.float32:
+                rows = inputs.reshape(-1, inputs.shape[-1]).to_mkldnn()
+                return F.linear(rows, weight, bias).to_dense().view(*inputs.shape[:-1], -1)
+        return func(*args, **(kwargs or {}))
