@@ -9,8 +9,10 @@ import safetensors.torch
 import torch
 from PIL import Image
 
+from sfda_engine.plugin.discovery import installed
 from sfda_engine.testing import toy
 
+BUILT_IN = [n for n, found in installed().items() if found.distribution.startswith("sfda-engine ")]
 ROOT = Path(__file__).parent.parent
 NAMES = ["across", "down", "slant"]
 

@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from sfda_engine import ranks
@@ -19,6 +18,7 @@ from sfda_engine.data.bank import Bank, Domain
 from sfda_engine.data.shares import read_shares
 from sfda_engine.data.source_predictions import read_source_predictions
 from sfda_engine.errors import InputError, some
+from sfda_engine.functional import even_shares
 from sfda_engine.hookspecs import SOURCE
 from sfda_engine.model.digit_nets import DIGIT_NETS
 from sfda_engine.model.guides import load_guide
@@ -178,7 +178,7 @@ def _given_prior(option: str, classes: list[str]) -> Tensor | None:
     if option == "auto":
         return None
     if option == "uniform":
-        return torch.full((len(classes),), 1 / len(classes))
+        return even_shares(len(classes))
     if not Path(option).is_file():
         raise InputError(f"--class-prior takes auto, uniform or a file, and there is no {option}.")
     return read_shares(Path(option), classes)

@@ -19,8 +19,6 @@ _ADAPTATION_ONLY = (
     *("plugin", "checkpoint", "target", "labeled_target", "shots", "source_predictions"),
     *("open_set", "guide"),
 )
-
-
 _MAY_CHANGE_ON_RESUMING = {"device", "devices", "budget"}
 
 
@@ -46,12 +44,12 @@ class Request:
         """What makes this request in another process, which must load the plugins itself."""
         path, adapting = self.folder.path, bool(self.options.selections)
         out, resume = (None, path) if self.resuming else (path, None)
-        made = partial(request, self.given, out, self.config_file, resume, adapting)
-        return partial(_with, made, started=self.started, scores_only=self.scores_only)
+        arguments = self.given, out, self.config_file, resume, adapting
+        return partial(_remade, arguments, self.started, self.scores_only)
 
 
-def _with(make: Callable[[], Request], **changes: Any) -> Request:
-    return replace(make(), **changes)
+def _remade(arguments: tuple, started: float, scores_only: bool) -> Request:
+    return replace(request(*arguments), started=started, scores_only=scores_only)
 
 
 def request(

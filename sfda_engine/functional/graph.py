@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from sfda_engine.functional.information import class_shares, evenness, sureness
+from sfda_engine.functional.information import class_shares, even_shares, evenness, sureness
 from sfda_engine.functional.neighbours import nearest_neighbours, nearest_rows
 
 _GRAPH_ROWS, _GRAPH_ROWS_PER_CLASS = 8192, 24
@@ -13,6 +13,11 @@ _SOURCE_WEIGHT = 0.3
 _GENTLE, _FIRM = 0.3, 0.7
 _EVEN_ENOUGH = 0.89
 _SUREST = 0.4
+
+
+def graph_rows(classes: int) -> int:
+    """How many of a set's first rows form its graph."""
+    return max(_GRAPH_ROWS, _GRAPH_ROWS_PER_CLASS * classes)
 
 
 def graph_embedding(features: Tensor, width: int = 128) -> Tensor:
@@ -60,11 +65,11 @@ def propagated(
     others follow their nearest among those, so that time grows in step with n.
     """
     classes, probabilities = probabilities.shape[1], _softened(probabilities)
-    count = max(_GRAPH_ROWS, _GRAPH_ROWS_PER_CLASS * classes)
+    count = graph_rows(classes)
     start = probabilities[:count]
     neighbours = min(neighbours, max(2, round(typical_class_size(start.argmax(dim=1)) / 2)))
     graph = _Graph(units[:count], neighbours)
-    even = start.new_full((classes,), 1 / classes)
+    even = even_shares(classes, start.device).to(start.dtype)
     if prior is None:
         smooth = _settle(graph, start, even, _GENTLE, reach=neighbours, rounds=10)
         if evenness(class_shares(smooth.argmax(dim=1), classes)) >= _EVEN_ENOUGH:

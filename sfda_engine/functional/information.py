@@ -35,6 +35,11 @@ def class_shares(labels: Tensor, classes: int) -> Tensor:
     return labels.bincount(minlength=classes) / len(labels)
 
 
+def even_shares(classes: int, device: torch.device | None = None) -> Tensor:
+    """(classes,) equal shares."""
+    return torch.full((classes,), 1 / classes, device=device)
+
+
 def evenness(shares: Tensor) -> float:
     """The effective number of classes in (classes,) shares, over their number: 1 if even."""
     return float(torch.special.entr(shares).sum().exp()) / len(shares)

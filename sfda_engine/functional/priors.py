@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from sfda_engine.functional.graph import graph_embedding, propagated
-from sfda_engine.functional.information import class_shares, evenness, sureness
+from sfda_engine.functional.graph import graph_embedding, graph_rows, propagated
+from sfda_engine.functional.information import class_shares, even_shares, evenness, sureness
 
 _NARROW_BELOW = 0.45
 _SURE_FROM = 0.3
@@ -23,14 +23,15 @@ def is_narrow(logits: Tensor) -> bool:
 
 def estimated_prior(features: Tensor, logits: Tensor) -> Tensor:
     """(classes,) shares: uniform, unless (n, width) features and (n, classes) logits show that
-    classes are missing or rare."""
+    classes are missing or rare. The rows must be in random order."""
     classes = logits.shape[1]
     if is_narrow(logits):
         return class_shares(logits.argmax(dim=1), classes)
     # A shift biases every image towards the same classes, and centring removes that.
     centred = logits - logits.mean(dim=0)
     if evenness(class_shares(centred.argmax(dim=1), classes)) >= _UNIFORM_FROM:
-        return logits.new_full((classes,), 1 / classes)
+        return even_shares(classes, logits.device)
+    features, logits = (each[: graph_rows(classes)] for each in (features, logits))
     smooth = propagated(graph_embedding(features), logits.softmax(dim=1))
     # The graph clears away absent classes, but can swallow a rare one that the model still sees.
     return class_shares(torch.cat([smooth.argmax(dim=1), logits.argmax(dim=1)]), classes)

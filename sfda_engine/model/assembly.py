@@ -11,6 +11,9 @@ from sfda_engine.model.layers import Head
 from sfda_engine.model.network import Architecture, Network
 from sfda_engine.settings import validated
 
+RESEARCH_RESIZE = {"resize": "squash", "interpolation": "bilinear", "crop": 0.875}
+"""How domain adaptation's papers prepare photos."""
+
 
 @dataclass(frozen=True)
 class Imported:

@@ -9,7 +9,13 @@ from torch import nn
 
 from sfda_engine.errors import InputError, some
 from sfda_engine.model import backbones
-from sfda_engine.model.assembly import Imported, build_network, family, settled_preprocessing
+from sfda_engine.model.assembly import (
+    RESEARCH_RESIZE,
+    Imported,
+    build_network,
+    family,
+    settled_preprocessing,
+)
 from sfda_engine.model.checkpoints import Checkpoint, read_checkpoint
 from sfda_engine.model.digit_nets import DIGIT_NETS
 from sfda_engine.model.layers import Head
@@ -25,7 +31,7 @@ def new_network(backbone: str, class_count: int, chosen: Mapping[str, Any]) -> I
     """
     name = backbones.resolve_name(backbone)
     small = name in DIGIT_NETS
-    recipe = {} if small else {"resize": "squash", "interpolation": "bilinear", "crop": 0.875}
+    recipe = {} if small else RESEARCH_RESIZE
     preprocessing = settled_preprocessing({**backbones.usual_preprocessing(name), **recipe}, chosen)
     network = build_network(name, {}, Head.bottleneck(small), class_count, preprocessing, not small)
     return Imported(

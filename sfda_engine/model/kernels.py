@@ -17,7 +17,7 @@ class Dropout(nn.Dropout):
     """On a CPU, uniform numbers are drawn four times as fast as Bernoulli ones."""
 
     def forward(self, values: Tensor) -> Tensor:
-        if not (self.training and values.is_cpu and self.p < 1):
+        if not self.training or self.p == 1:
             return super().forward(values)
         return values * torch.rand_like(values).ge_(self.p).div_(1 - self.p)
 
@@ -36,8 +36,10 @@ class Halve(nn.MaxPool2d):
 
 
 def fast_linear_layers(device: torch.device) -> AbstractContextManager:
-    """For float32 passes with no gradients. MKL leaves an AMD CPU's AVX-512 unused, so there oneDNN
-    runs a transformer twice as fast. Its layers have no second derivative, which a loss may need."""
+    """For float32 passes. MKL leaves an AMD CPU's AVX-512 unused, so there oneDNN is twice as fast.
+
+    Passes with gradients are left alone: oneDNN has no second derivative, which a loss may need.
+    """
     pays = device.type == "cpu" and not torch.is_grad_enabled() and _mkl_is_slow()
     return _OneDnnLinear() if pays else nullcontext()
 

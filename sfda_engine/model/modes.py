@@ -15,6 +15,11 @@ def statistics_layers(module: nn.Module) -> list[nn.Module]:
     return [m for m in module.modules() if isinstance(m, _BatchNorm) and m.track_running_stats]
 
 
+def learning_layers(module: nn.Module, frozen: set[nn.Parameter]) -> list[nn.Module]:
+    """Its layers that have parameters, none of them frozen."""
+    return [m for m in module.modules() if (own := set(m.parameters())) and not own & frozen]
+
+
 @contextmanager
 def in_mode(network: nn.Module, mode: Mode, batches_done: int = 0) -> Iterator[None]:
     """See `Step.forward`. `batches_done` is how many the statistics already average."""

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sfda_engine.model.modes import learning_layers
+
 
 class _Reached(Exception):
     """Ends a forward pass early. Its arguments are the module reached and that one's inputs."""
@@ -49,9 +51,7 @@ class Cut:
         backbone.eval()
         for value in backbone.parameters():
             value.requires_grad = value not in frozen
-        learning = [
-            m for m in backbone.modules() if (own := set(m.parameters())) and not own & frozen
-        ]
+        learning = learning_layers(backbone, frozen)
         with torch.enable_grad():
             module, inputs = first_reached(backbone, learning, probe)
         if len(inputs) != 1 or not isinstance(inputs[0], Tensor) or inputs[0].requires_grad:

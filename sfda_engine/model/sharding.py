@@ -5,7 +5,7 @@ of the backward pass counts `ranks.count()` times.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -25,13 +25,18 @@ def sharded(backbone: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     return _Whole.apply(own, len(inputs))
 
 
+def forked_randomness(device: torch.device) -> AbstractContextManager:
+    """Leaves the generators of the host and of `device` as it found them."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
 @contextmanager
 def _own_randomness(device: torch.device) -> Iterator[None]:
     """Dropout must differ between the parts, and leave the generators that they share in step."""
     state = (
         partial(torch.cuda.get_rng_state, device) if device.type == "cuda" else torch.get_rng_state
     )
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with forked_randomness(device):
         torch.manual_seed(int(torch.randint(2**31, ())) + ranks.index())
         before = state()
         yield

@@ -9,7 +9,13 @@ from torch import Tensor
 
 from sfda_engine.errors import InputError, some
 from sfda_engine.model import backbones
-from sfda_engine.model.assembly import Imported, build_network, family, settled_preprocessing
+from sfda_engine.model.assembly import (
+    RESEARCH_RESIZE,
+    Imported,
+    build_network,
+    family,
+    settled_preprocessing,
+)
 from sfda_engine.model.backbones import TORCHVISION
 from sfda_engine.model.checkpoints import Checkpoint, read_checkpoint
 from sfda_engine.model.layers import Head, Layer
@@ -154,8 +160,9 @@ def from_three_files(folder: Path, backbone: str, chosen: Mapping[str, Any]) -> 
             f"{folder} lacks bottleneck.bias in source_B.pt or fc.bias in source_C.pt."
         )
     name = backbones.resolve_name(backbone)
-    recipe = {"resize": "squash", "interpolation": "bilinear", "crop": 0.875}
-    preprocessing = settled_preprocessing({**backbones.usual_preprocessing(name), **recipe}, chosen)
+    preprocessing = settled_preprocessing(
+        backbones.usual_preprocessing(name) | RESEARCH_RESIZE, chosen
+    )
     head = Head.bottleneck(width=len(state["neck.0.bias"]))
     network = build_network(name, {}, head, len(state["classifier.0.bias"]), preprocessing)
     load_strictly(network, state, Origin(keys=keys), str(folder))

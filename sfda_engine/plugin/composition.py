@@ -66,6 +66,8 @@ class Composition:
         self._check_clashes()
 
     def add(self, name: str, plugin: object) -> None:
+        if any(hook.plugin == name for hook in self._hooks):
+            raise InputError(f"the plugin name {name} is taken. Rename that plugin.")
         self._manager.register(plugin, name)
         for caller in self._manager.get_hookcallers(plugin) or ():
             if caller.name not in HOOKS:

@@ -6,7 +6,7 @@ theirs. The less the source model made sense of the target, the more may change.
 so large that they shake the weights must show a clear gain to be trusted.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +20,6 @@ from sfda_engine.functional import (
     sureness,
 )
 from sfda_engine.model.network import Outputs
-from sfda_engine.training.optimizer import Parameter
 
 _SAMPLE = 2048
 _NEIGHBOURS = 5
@@ -46,13 +45,11 @@ def reference(source: Outputs) -> dict[str, Tensor]:
     }
 
 
-def jolt(before: Mapping[str, Tensor], parameters: Sequence[Parameter], optimizer: str) -> float:
-    """How far the backbone's and neck's weights have moved: above 1 is unusually far."""
-    moved = size = 0.0
-    for each in (p for p in parameters if p.role == "weight" and p.part in ("backbone", "neck")):
-        moved += float((each.value.detach() - before[each.name]).square().sum())
-        # An adapter's weights are zero where it is the identity.
-        size += float(before[each.name].square().sum()) or len(each.value)
+def jolt(weights: Sequence[tuple[Tensor, Tensor]], optimizer: str) -> float:
+    """How far weights are from where they were, given as such pairs: above 1 is unusually far."""
+    moved = sum(float((now - before).square().sum()) for now, before in weights)
+    # An adapter's weights are zero where it is the identity.
+    size = sum(float(before.square().sum()) or len(before) for _, before in weights)
     return (moved / size) ** 0.5 / _MOST_DRIFT[optimizer] if size else 0.0
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from sfda_engine import ranks
 from sfda_engine.data.bank import Domain
 from sfda_engine.errors import InputError, unknown
-from sfda_engine.model.modes import statistics_layers
+from sfda_engine.model.modes import learning_layers, statistics_layers
 from sfda_engine.model.network import PARTS
 from sfda_engine.plugin.composition import Hook
 from sfda_engine.training import sampling
@@ -50,11 +50,7 @@ class Iterations:
         self._parameters = trained_parameters(network, modules, stage)
         self._rates = [parameter.rate for parameter in self._parameters]
         # A frozen layer must be in eval mode too, or its BatchNorm statistics would still move.
-        self._learning_layers = [
-            layer
-            for layer in network.backbone.modules()
-            if (own := set(layer.parameters())) and not own & frozen
-        ]
+        self._learning_layers = learning_layers(network.backbone, frozen)
         self._phase: Phase | None = None
 
         self._contents = {name: self._content(stream) for name, stream in stage.streams.items()}

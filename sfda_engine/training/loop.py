@@ -11,13 +11,15 @@ from torch import Tensor, nn
 
 from sfda_engine.data.bank import Domain
 from sfda_engine.errors import InputError
+from sfda_engine.functional import even_shares
 from sfda_engine.hookspecs import SOURCE
 from sfda_engine.model.network import PARTS, Outputs
 from sfda_engine.plugin.composition import Composition, Hook
 from sfda_engine.progress import Reporter
-from sfda_engine.training import guard, validation
+from sfda_engine.training import fallback, guard, validation
 from sfda_engine.training.budget import Budget
 from sfda_engine.training.context import Context
+from sfda_engine.training.fallback import Breakdown
 from sfda_engine.training.iteration import Iterations, Totals
 from sfda_engine.training.passes import Passes
 from sfda_engine.training.planning import Planned
@@ -41,10 +43,6 @@ class Observer(Protocol):
     def stage_done(self, stage: Stage, target: Outputs) -> None: ...
 
     def may_save(self, trainer: "Trainer") -> None: ...
-
-
-class Breakdown(Exception):
-    """Training cannot usefully go on."""
 
 
 @dataclass
@@ -90,9 +88,7 @@ class Trainer:
                 raise InputError(
                     f"source training broke down: {breakdown}. Lower source.learning_rate."
                 ) from None
-            position.ailment = f"Stopped: {breakdown}"
-            self.passes.network.load_state_dict(position.healthy, strict=False)
-            self.passes.use_features(False)
+            fallback.restore(position, self.passes, breakdown)
             self.passes.use_features(self.setup.depth == "head")
         if position.ailment or (self.given_logits is not None and not position.healthy_at):
             self.target = self.passes.evaluate(self.domains["target"])
@@ -134,22 +130,19 @@ class Trainer:
             if found.note:
                 self._say(found.note)
         self.observer.source_ready(self.target)
-        position.healthy = validation.moving_weights(self.passes)
+        fallback.cover(position, self.passes)
 
     def _run_stage(self, planned: Planned) -> None:
         position = self.position
         hooks = self.composition.in_stage(planned.stage.name, planned.plugins)
         if position.stage is None:
-            untouched = validation.moving_weights(self.passes)
-            started = self._start(planned.stage, hooks)
-            if started is None:  # A hook may have changed the network for a stage that never ran.
-                self.passes.network.load_state_dict(untouched, strict=False)
+            if (started := self._start(planned.stage, hooks)) is None:
                 return
             position.stage = started.model_dump()
         stage = Stage.model_validate(position.stage)
         self.passes.use_features(stage.depth == "head")
-        if stage.name != SOURCE and not self.passes.on_features:
-            position.healthy = validation.moving_weights(self.passes) | position.healthy
+        if stage.name != SOURCE:
+            fallback.cover(position, self.passes)
         modules = self._modules(stage, hooks)
         domains, held = dict(self.domains), None
         if stage.validate_source and (held := domains.get("validation")) is None:
@@ -191,8 +184,17 @@ class Trainer:
             self.observer.stage_done(stage, self.target)
 
     def _start(self, stage: Stage, hooks: Hooks) -> Stage | None:
+        """The stage as its hooks and the budget leave it, or None if it is skipped."""
         if not stage.epochs:
             return None
+        untouched = self.passes.moving_weights() if hooks["start_stage"] else {}
+        decided = self._decided(stage, hooks)
+        fitted = decided and self._within_budget(decided)
+        if fitted is None and untouched:  # A hook may have prepared the network for it.
+            self.passes.network.load_state_dict(untouched, strict=False)
+        return fitted
+
+    def _decided(self, stage: Stage, hooks: Hooks) -> Stage | None:
         seed_everything(self.seed, stage.name, "start")
         for hook in hooks["start_stage"]:
             with torch.no_grad():
@@ -202,6 +204,9 @@ class Trainer:
                     self._say(f"Skipped {stage.name}: {decision}.")
                 return None
             stage = decision or stage
+        return stage
+
+    def _within_budget(self, stage: Stage) -> Stage | None:
         later = [planned.stage for planned in self.plan[self.position.index + 1 :]]
         fitted = self.budget.fitted(stage, later)
         if fitted is None and stage.name == SOURCE:
@@ -229,7 +234,7 @@ class Trainer:
     def _context(self, stage: Stage, modules: Mapping[str, nn.Module], hooks: Hooks) -> Context:
         position, classes = self.position, self.setup.classes
         unseen = Outputs(torch.empty(0, self.passes.network.feature_width), torch.empty(0, classes))
-        even = torch.full((classes,), 1 / classes, device=self.passes.runtime.device)
+        even = even_shares(classes, self.passes.runtime.device)
         return Context(
             setup=self.setup,
             stage=stage,
@@ -255,25 +260,18 @@ class Trainer:
         # Reading a loss makes the host wait for a GPU.
         every = 1 if self.passes.runtime.device.type == "cpu" else _STEPS_BETWEEN_CHECKS_ON_A_GPU
         position = self.position
-        before = validation.moving_weights(self.passes) if self.target and not epoch else None
+        watched = self.target and not epoch
+        meter = fallback.JoltMeter(position, stage, context.parameters()) if watched else None
         steps.reset_modes()
         title = f"{stage.name} {epoch + 1}/{stage.epochs}"
         with self.reporter.task(title, images * steps.per_epoch) as advance:
             for index in range(first, last + 1):
                 steps.run(index, labels, context.class_prior, totals)
-                if before and index + 1 == min(guard.FIRST_STEPS, steps.per_epoch):
-                    position.jolt = max(
-                        position.jolt, guard.jolt(before, context.parameters(), stage.optimizer)
-                    )
-                    before = None
+                if meter and index + 1 == min(guard.FIRST_STEPS, steps.per_epoch):
+                    meter.read()
+                    meter = None
                 if (last - index) % every == 0:
-                    losses = totals.means("losses")
-                    for name in (name for name, loss in losses.items() if not math.isfinite(loss)):
-                        raise Breakdown(
-                            f"the term {name} from the losses hook of {steps.term_owners[name]}"
-                            f" became {losses[name]}, in epoch {epoch + 1} of {stage.name}"
-                        )
-                    detail = "  ".join(f"{name} {value:.3f}" for name, value in losses.items())
+                    detail = _checked(totals.means("losses"), steps.term_owners, context)
                     if self.budget.is_spent(stage):
                         break
                 advance(images, detail)
@@ -289,9 +287,15 @@ class Trainer:
             return guard.Health({})
         # A stage's last pass may become the run's predictions, which must be the saved model's.
         self.target = self.passes.evaluate(self.domains["target"], position.epoch == stage.epochs)
-        health = guard.judge(position.reference, self.target, position.jolt, position.narrow)
-        position.ailment = health.ailment
-        if health.ailment is None:
-            position.healthy |= validation.moving_weights(self.passes)
-            position.healthy_at = f"epoch {position.epoch} of {stage.name}"
-        return health
+        return fallback.examine(position, self.passes, stage, self.target)
+
+
+def _checked(losses: Mapping[str, float], owners: Mapping[str, str], context: Context) -> str:
+    """The losses as a line of progress, if all are finite."""
+    for name, loss in losses.items():
+        if not math.isfinite(loss):
+            raise Breakdown(
+                f"the term {name} from the losses hook of {owners[name]} became {loss}, "
+                f"in epoch {context.epoch + 1} of {context.stage.name}"
+            )
+    return "  ".join(f"{name} {loss:.3f}" for name, loss in losses.items())

@@ -1,5 +1,8 @@
 """Feeding a network: pixels, or what its frozen layers are already known to make of them."""
 
+import copy
+from collections.abc import Container
+
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -10,6 +13,7 @@ from sfda_engine.model.modes import in_mode, statistics_layers
 from sfda_engine.model.network import Network, Outputs
 from sfda_engine.model.prefix import Cut
 from sfda_engine.model.runtime import Runtime
+from sfda_engine.model.sharding import forked_randomness
 from sfda_engine.progress import Reporter
 
 ACTIVATION_BYTES = 2 * 2**30
@@ -48,6 +52,14 @@ class Passes:
     @property
     def encoder(self) -> Encoder | None:
         return self._encoder
+
+    def moving_weights(self, unless: Container[str] = ()) -> dict[str, Tensor]:
+        """A copy of the network's state, less a backbone that is frozen."""
+        frozen = "backbone." if self.on_features else ()
+        state = self.network.state_dict().items()
+        return copy.deepcopy(
+            {k: v for k, v in state if not k.startswith(frozen) and k not in unless}
+        )
 
     def cached_features(self, domain: Domain) -> Tensor:
         encoder = self._encoder or self.runtime.encoder(self.network)
@@ -114,9 +126,8 @@ class Passes:
             room = ACTIVATION_BYTES - sum(
                 a.nbytes for a in self._activations.values() if a is not None
             )
-            gpus = [runtime.device] if runtime.device.type == "cuda" else []
             # When this happens differs in a resumed run, so it must draw nothing from the stream.
-            with torch.random.fork_rng(gpus):
+            with forked_randomness(runtime.device):
                 for rows in bank.readable_rows().split(runtime.eval_batch):
                     images = runtime.laid_out(
                         self.network, runtime.inputs(bank.pixels().take(rows))

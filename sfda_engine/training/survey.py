@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from sfda_engine.data.bank import Domain
-from sfda_engine.functional import estimated_prior, evenness, is_narrow
+from sfda_engine.functional import estimated_prior, even_shares, evenness, is_narrow
 from sfda_engine.model.modes import statistics_layers
 from sfda_engine.model.network import Outputs
 from sfda_engine.model.prefix import first_reached
@@ -35,7 +35,7 @@ def survey(outputs: Outputs, target: Domain, passes: Passes, given: Tensor | Non
         return Survey(given, narrow=piled and evenness(given) < 0.99)
     classes = outputs.logits.shape[1]
     if piled and len(target) >= _SAMPLE and _input_shift(target, passes) > _FAR:
-        return Survey(outputs.logits.new_full((classes,), 1 / classes))
+        return Survey(even_shares(classes, outputs.logits.device))
     prior = estimated_prior(outputs.features, outputs.logits)
     if evenness(prior) >= 0.99:
         return Survey(prior)

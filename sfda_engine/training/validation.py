@@ -1,6 +1,5 @@
 """Choosing the source model on held-out source images."""
 
-import copy
 from typing import Any
 
 import torch
@@ -34,11 +33,4 @@ def validate(passes: Passes, held: Domain, best: dict[str, Any]) -> None:
     predicted = passes.evaluate(held, exact=False).logits.argmax(dim=1).cpu()
     accuracy = 100 * (predicted == labels).double().mean().item()
     if accuracy >= best.get("accuracy", 0):
-        best.update(accuracy=accuracy, weights=moving_weights(passes))
-
-
-def moving_weights(passes: Passes) -> dict[str, torch.Tensor]:
-    """A copy of the network's state, less a backbone that is frozen."""
-    state = passes.network.state_dict().items()
-    frozen = "backbone." if passes.on_features else ()
-    return copy.deepcopy({key: value for key, value in state if not key.startswith(frozen)})
+        best.update(accuracy=accuracy, weights=passes.moving_weights())

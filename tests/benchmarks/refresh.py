@@ -20,6 +20,8 @@ context = SimpleNamespace(
     target=target,
     class_prior=torch.full((12,), 1 / 12),
     setup=setup,
+    stage=SimpleNamespace(name="adapt", depth="head"),
+    epoch=0,
     guide=None,
     backbone_features=backbone.clone,
 )

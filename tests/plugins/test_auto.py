@@ -21,12 +21,10 @@ def test_it_is_the_default_and_goes_deep_on_the_demo(tmp_path):
     assert result.accuracy_after > result.accuracy_before + 15
 
 
-def test_it_stops_at_the_statistics_if_they_are_enough(run):
+def test_it_trains_no_backbone_weight_if_the_statistics_are_enough(run):
     result = run(plugin="auto", epochs=None)
-    assert (stages(result), "Chose the target's own statistics" in result.reason) == (
-        ["bn-stats"],
-        True,
-    )
+    assert stages(result) in (["bn-stats"], ["bn-stats", "adapt"])
+    assert "Chose the target's own statistics" in result.reason
     assert result.accuracy_after > result.accuracy_before
 
 

@@ -4,12 +4,10 @@ from itertools import combinations
 
 import pytest
 
-from helpers import changed, history
+from helpers import BUILT_IN, changed, history
 from sfda_engine import InputError
-from sfda_engine.plugin.discovery import installed
 from sfda_engine.testing import check_plugin
 
-BUILT_IN = [n for n, found in installed().items() if found.distribution.startswith("sfda-engine ")]
 IDLE = {"source-only", "tensorboard"}
 
 

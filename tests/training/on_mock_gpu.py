@@ -6,11 +6,8 @@ import timm
 import torch
 
 import sfda_engine
-from helpers import history, plugin_file, weights
-from sfda_engine.plugin.discovery import installed
+from helpers import BUILT_IN, history, plugin_file, weights
 from sfda_engine.training.iteration import Iterations
-
-BUILT_IN = [n for n, found in installed().items() if found.distribution.startswith("sfda-engine ")]
 
 
 @pytest.fixture
