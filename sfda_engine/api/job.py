@@ -74,7 +74,7 @@ class Job:
         )
         self._plan = self._recipe.plan(self._setup)
         self._shape_head()
-        runtime = Runtime.choose(config.device, config.precision, preprocessing, small)
+        runtime = Runtime.choose(config.device, config.precision, preprocessing)
         runtime.place(network)
         self._passes = Passes(network, runtime, reporter)
         self._passes.use_features(self._setup.depth == "head")

@@ -27,9 +27,7 @@ class Runtime:
     bfloat16: bool = False
 
     @classmethod
-    def choose(
-        cls, device: str, precision: str, preprocessing: Preprocessing, small_backbone: bool = False
-    ) -> "Runtime":
+    def choose(cls, device: str, precision: str, preprocessing: Preprocessing) -> "Runtime":
         if device == "auto":
             device = "cuda" if torch.cuda.is_available() else "cpu"
         try:
@@ -43,9 +41,8 @@ class Runtime:
             return cls(chosen, preprocessing, torch.cuda.is_bf16_supported(False))
         features = torch.cpu.get_capabilities()
         native = chosen.type == "cpu" and (features.get("avx512_bf16") or features.get("amx_bf16"))
-        # With many weights and few pixels, casting the weights costs as much as bfloat16 saves.
-        pays = preprocessing.image_size > 64 or (small_backbone and preprocessing.image_size > 16)
-        return cls(chosen, preprocessing, bool(native) and pays)
+        # With very few pixels, casting the weights costs as much as bfloat16 saves.
+        return cls(chosen, preprocessing, bool(native) and preprocessing.image_size > 16)
 
     def describe(self) -> str:
         threads = f", {torch.get_num_threads()} threads" if self.device.type == "cpu" else ""

@@ -13,13 +13,13 @@ from sfda_engine.training.sampling import batch_size, steps_per_epoch
 from sfda_engine.training.stage import Setup, Stage
 
 _SECONDS_PER_UPDATE = 1.5e-3
-_BACKWARD_COST = 2.8
+_BACKWARD_COST = 2.4
 """A backward pass through the whole backbone, with its update, in forward passes."""
 
 
 def seconds_per_image(network: Network, runtime: Runtime, exact: bool) -> float:
     side, channels = runtime.preprocessing.stored_size, runtime.preprocessing.channels
-    count = min(128, runtime.eval_batch)
+    count = min(128, max(ranks.count(), runtime.eval_batch // 2))
     pixels = torch.zeros(count, side, side, channels, dtype=torch.uint8)
     network.eval()
     times: list[float] = []
