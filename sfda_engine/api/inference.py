@@ -14,7 +14,7 @@ from sfda_engine.data.sources import ImageSource, open_images
 from sfda_engine.errors import InputError, some
 from sfda_engine.files import PathLike, check_new_file
 from sfda_engine.heap import reusing_memory
-from sfda_engine.model.network import Decisions, Model, combine, decide
+from sfda_engine.model.network import Model, combine, decide
 from sfda_engine.model.runtime import Runtime
 from sfda_engine.model.storage import load_model
 from sfda_engine.progress import Reporter
@@ -90,26 +90,33 @@ def _predict(
 ) -> tuple[Predictions, Tensor, Tensor]:
     """The predictions, with their rows in the listing and their label indices."""
     skipped: dict[int, str] = {}
-    rows, decided, kept = [], [], []
-    for chunk_rows, probabilities in _probabilities(model, images, skipped, device, reporter):
-        rows.append(chunk_rows)
-        decided.append(decide(probabilities, model.unknown_threshold))
-        kept += [probabilities] * keep_probabilities
-    report_skipped(images, skipped, reporter)
-    order = torch.cat(rows)
-    decisions = Decisions(
-        torch.cat([each.labels for each in decided]),
-        torch.cat([each.confidence for each in decided]),
+    # Filled in place: tensors collected batch by batch would fragment the heap.
+    count, done = len(images), 0
+    rows, labels = torch.empty(2, count, dtype=torch.long)
+    confidence, kept = (
+        torch.empty(count),
+        torch.empty(count, len(model.classes) * keep_probabilities),
     )
+    for chunk_rows, probabilities in _probabilities(model, images, skipped, device, reporter):
+        decided, part = (
+            decide(probabilities, model.unknown_threshold),
+            slice(done, done + len(chunk_rows)),
+        )
+        rows[part], labels[part], confidence[part] = chunk_rows, decided.labels, decided.confidence
+        if keep_probabilities:
+            kept[part] = probabilities
+        done = part.stop
+    report_skipped(images, skipped, reporter)
+    rows, labels = rows[:done], labels[:done]
     predictions = Predictions(
-        paths=[images.names[row] for row in order.tolist()],
-        labels=[model.labels[index] for index in decisions.labels.tolist()],
-        confidence=decisions.confidence.tolist(),
+        paths=[images.names[row] for row in rows.tolist()],
+        labels=[model.labels[index] for index in labels.tolist()],
+        confidence=confidence[:done].tolist(),
         classes=model.classes,
-        probabilities=torch.cat(kept) if kept else None,
+        probabilities=kept[:done] if keep_probabilities else None,
         skipped={images.names[row]: reason for row, reason in sorted(skipped.items())},
     )
-    return predictions, order, decisions.labels
+    return predictions, rows, labels
 
 
 @torch.no_grad()
@@ -117,8 +124,12 @@ def _probabilities(
     model: Model, images: Images, skipped: dict[int, str], device: str, reporter: Reporter
 ) -> Iterator[tuple[Tensor, Tensor]]:
     runtime = Runtime.choose(device, "float32", model.preprocessing)
-    for network in model.eval().networks:
-        runtime.place(network)
-    for chunk in scan(images, model.preprocessing, skipped, reporter):
-        logits = [n.classifier(n.neck(runtime.encode(n, chunk.pixels))) for n in model.networks]
-        yield chunk.rows, combine(logits).softmax(dim=1).cpu()
+    home = next(model.parameters()).device
+    try:
+        for network in model.eval().networks:
+            runtime.place(network)
+        for chunk in scan(images, model.preprocessing, skipped, reporter):
+            logits = [n.classifier(n.neck(runtime.encode(n, chunk.pixels))) for n in model.networks]
+            yield chunk.rows, combine(logits).softmax(dim=1).cpu()
+    finally:
+        model.to(home)

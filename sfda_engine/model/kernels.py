@@ -29,7 +29,7 @@ class Halve(nn.MaxPool2d):
         super().__init__(2)
 
     def forward(self, planes: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or torch.compiler.is_exporting():
+        if torch.is_grad_enabled() or torch.jit.is_tracing() or torch.compiler.is_exporting():
             return super().forward(planes)
         rows = torch.maximum(planes[:, :, :-1:2], planes[:, :, 1::2])
         return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
@@ -53,10 +53,19 @@ def _mkl_is_slow() -> bool:
 
 class _OneDnnLinear(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and len(args) == 3:
+        if func is F.linear and len(args) == 3 and _suits_onednn(*args):
             inputs, weight, bias = args
-            large = weight.ndim == 2 and inputs.numel() * len(weight) >= _FEWEST_PRODUCTS
-            if large and inputs.dtype == weight.dtype == torch.float32:
-                rows = inputs.reshape(-1, inputs.shape[-1]).to_mkldnn()
-                return F.linear(rows, weight, bias).to_dense().view(*inputs.shape[:-1], -1)
+            rows = inputs.reshape(-1, inputs.shape[-1]).to_mkldnn()
+            return F.linear(rows, weight, bias).to_dense().view(*inputs.shape[:-1], -1)
         return func(*args, **(kwargs or {}))
+
+
+def _suits_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """oneDNN reads a bias as one plain row, whatever its strides."""
+    return (
+        weight.ndim == 2
+        and inputs.numel() * len(weight) >= _FEWEST_PRODUCTS
+        and inputs.dtype == weight.dtype == torch.float32
+        and (bias is None or (bias.shape == weight.shape[:1] and bias.is_contiguous()))
+        and not torch.is_autocast_enabled("cpu")
+    )

@@ -14,6 +14,7 @@ from sfda_engine.data.augmentation import Augment
 from sfda_engine.data.bank import Encoder
 from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.errors import InputError
+from sfda_engine.heap import release_gaps
 from sfda_engine.model.backbones import CUSTOM
 from sfda_engine.model.kernels import fast_linear_layers
 from sfda_engine.model.network import Network
@@ -38,7 +39,8 @@ class Runtime:
         if precision != "auto":
             return cls(chosen, preprocessing, precision == "bfloat16")
         if chosen.type == "cuda":
-            return cls(chosen, preprocessing, torch.cuda.is_bf16_supported(False))
+            with torch.cuda.device(chosen):
+                return cls(chosen, preprocessing, torch.cuda.is_bf16_supported(False))
         features = torch.cpu.get_capabilities()
         native = chosen.type == "cpu" and (features.get("avx512_bf16") or features.get("amx_bf16"))
         # With very few pixels, casting the weights costs as much as bfloat16 saves.
@@ -78,16 +80,15 @@ class Runtime:
     ) -> Tensor:
         """Run a backbone, or a part of one. Nothing else is in bfloat16, or spread over ranks."""
         mixed = self.bfloat16 and not exact
-        with (
-            torch.autocast(self.device.type, torch.bfloat16, mixed),
-            _true_float32(),
-            nullcontext() if mixed else fast_linear_layers(self.device),
-        ):
+        release_gaps()
+        with torch.autocast(self.device.type, torch.bfloat16, mixed), _true_float32():
             return sharded(layers, inputs)
 
     def backbone(self, network: Network, images: Tensor, exact: bool = False) -> Tensor:
         """(n, width) in float32."""
-        return self.run(network.backbone, self.laid_out(network, images), exact).float()
+        plain = (exact or not self.bfloat16) and not _is_custom(network)
+        with fast_linear_layers(self.device) if plain else nullcontext():
+            return self.run(network.backbone, self.laid_out(network, images), exact).float()
 
     @torch.no_grad()
     def encode(self, network: Network, pixels: Tensor, exact: bool = True) -> Tensor:
@@ -108,7 +109,7 @@ class Runtime:
             backbone.eval()
             return self.encode(network, pixels, exact)
 
-        return Encoder(digest.hexdigest(), encode, lasting=architecture.backbone != CUSTOM)
+        return Encoder(digest.hexdigest(), encode, lasting=not _is_custom(network))
 
 
 @contextmanager
@@ -122,7 +123,10 @@ def _true_float32() -> Iterator[None]:
         convolutions.fp32_precision = before
 
 
+def _is_custom(network: Network) -> bool:
+    """Users' own code may rely on torch's defaults, as `view` does on the memory layout."""
+    return network.architecture.backbone == CUSTOM
+
+
 def _layout(network: Network) -> torch.memory_format:
-    """Users' own code may `view` its activations, which needs the default layout."""
-    custom = network.architecture.backbone == CUSTOM
-    return torch.contiguous_format if custom else torch.channels_last
+    return torch.contiguous_format if _is_custom(network) else torch.channels_last

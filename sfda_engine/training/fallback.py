@@ -16,7 +16,8 @@ class Breakdown(Exception):
 
 def cover(position: Position, passes: Passes) -> None:
     """Add what is about to move, and has not moved before, to the weights to fall back on."""
-    position.healthy |= passes.moving_weights(unless=position.healthy)
+    healthy = position.healthy
+    healthy |= passes.copied_weights(lambda key: passes.may_move(key) and key not in healthy)
 
 
 def examine(position: Position, passes: Passes, stage: Stage, target: Outputs) -> guard.Health:
@@ -25,7 +26,9 @@ def examine(position: Position, passes: Passes, stage: Stage, target: Outputs) -
     health = guard.judge(position.reference, target, position.jolt, position.narrow)
     position.ailment = health.ailment
     if health.ailment is None:
-        position.healthy |= passes.moving_weights()
+        # A backbone that is frozen now may have moved since it was last healthy.
+        healthy = position.healthy
+        healthy |= passes.copied_weights(lambda key: passes.may_move(key) or key in healthy)
         position.healthy_at = f"epoch {position.epoch} of {stage.name}"
     return health
 
@@ -42,7 +45,7 @@ class JoltMeter:
     def __init__(self, position: Position, stage: Stage, parameters: Sequence[Parameter]) -> None:
         self._position, self._optimizer = position, stage.optimizer
         self._weights = [
-            (each.value.detach(), each.value.detach().clone())
+            (each.value, each.value.detach().clone())
             for each in parameters
             if each.role == "weight" and each.part in ("backbone", "neck")
         ]

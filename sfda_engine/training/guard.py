@@ -45,6 +45,7 @@ def reference(source: Outputs) -> dict[str, Tensor]:
     }
 
 
+@torch.no_grad()
 def jolt(weights: Sequence[tuple[Tensor, Tensor]], optimizer: str) -> float:
     """How far weights are from where they were, given as such pairs: above 1 is unusually far."""
     moved = sum(float((now - before).square().sum()) for now, before in weights)

@@ -187,7 +187,7 @@ class Trainer:
         """The stage as its hooks and the budget leave it, or None if it is skipped."""
         if not stage.epochs:
             return None
-        untouched = self.passes.moving_weights() if hooks["start_stage"] else {}
+        untouched = self.passes.copied_weights() if hooks["start_stage"] else {}
         decided = self._decided(stage, hooks)
         fitted = decided and self._within_budget(decided)
         if fitted is None and untouched:  # A hook may have prepared the network for it.

@@ -1,7 +1,7 @@
 """Feeding a network: pixels, or what its frozen layers are already known to make of them."""
 
 import copy
-from collections.abc import Container
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -53,13 +53,14 @@ class Passes:
     def encoder(self) -> Encoder | None:
         return self._encoder
 
-    def moving_weights(self, unless: Container[str] = ()) -> dict[str, Tensor]:
-        """A copy of the network's state, less a backbone that is frozen."""
-        frozen = "backbone." if self.on_features else ()
-        state = self.network.state_dict().items()
-        return copy.deepcopy(
-            {k: v for k, v in state if not k.startswith(frozen) and k not in unless}
-        )
+    def may_move(self, key: str) -> bool:
+        """Whether an entry of the network's state is outside a frozen backbone."""
+        return not (self.on_features and key.startswith("backbone."))
+
+    def copied_weights(self, wanted: Callable[[str], bool] | None = None) -> dict[str, Tensor]:
+        """Some of the network's state; by default, all that may move."""
+        state, wanted = self.network.state_dict(), wanted or self.may_move
+        return copy.deepcopy({key: value for key, value in state.items() if wanted(key)})
 
     def cached_features(self, domain: Domain) -> Tensor:
         encoder = self._encoder or self.runtime.encoder(self.network)
@@ -77,10 +78,9 @@ class Passes:
     def backbone(self, inputs: Tensor, exact: bool = False) -> Tensor:
         if self._encoder:
             return inputs
-        known = inputs in self._at_cut and not inputs.requires_grad
-        if self._cut and known and not (exact and self.runtime.bfloat16):
+        if self._cut and inputs in self._at_cut and not inputs.requires_grad:
             bank, rows = self._at_cut[inputs]
-            if (activations := self._kept(bank, self._cut)) is not None:
+            if (activations := self._kept(bank, exact)) is not None:
                 return self.runtime.run(self._cut.second_half, activations[rows]).float()
         return self.runtime.backbone(self.network, inputs, exact)
 
@@ -93,8 +93,9 @@ class Passes:
         kept = None
         if not self._encoder:
             kept = features.new_empty(count, network.architecture.width, dtype=torch.bfloat16)
-        size = _HEAD_BATCH if self._encoder else self.runtime.eval_batch * (4 if self._cut else 1)
         self.inputs(domain, torch.arange(1), "none")  # Any decoding shows its own progress first.
+        size = self.runtime.eval_batch * (1 if self._kept(domain.bank, exact) is None else 4)
+        size = _HEAD_BATCH if self._encoder else size
         with self._reporter.task("label", count) as advance:
             for start in range(0, count, size):
                 rows = slice(start, start + size)
@@ -120,7 +121,10 @@ class Passes:
         return logits
 
     @torch.no_grad()
-    def _kept(self, bank: Bank, cut: Cut) -> Tensor | None:
+    def _kept(self, bank: Bank, exact: bool) -> Tensor | None:
+        """What the frozen prefix makes of every image, if that fits and is precise enough."""
+        if not (cut := self._cut) or (exact and self.runtime.bfloat16):
+            return None
         if bank not in self._activations:
             runtime, kept = self.runtime, None
             room = ACTIVATION_BYTES - sum(

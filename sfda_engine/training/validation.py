@@ -33,4 +33,4 @@ def validate(passes: Passes, held: Domain, best: dict[str, Any]) -> None:
     predicted = passes.evaluate(held, exact=False).logits.argmax(dim=1).cpu()
     accuracy = 100 * (predicted == labels).double().mean().item()
     if accuracy >= best.get("accuracy", 0):
-        best.update(accuracy=accuracy, weights=passes.moving_weights())
+        best.update(accuracy=accuracy, weights=passes.copied_weights())

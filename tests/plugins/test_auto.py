@@ -1,13 +1,16 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import timm
 import torch
 
 import sfda_engine
-from helpers import changed, history, weights
+from helpers import changed, history, plugin_file, weights
 from sfda_engine.testing import toy
 from sfda_plugins.auto.evidence import Evidence
 from sfda_plugins.bn_stats.plugin import is_clearer
+from sfda_plugins.propagation import plugin as propagation
 
 
 def stages(result):
@@ -99,3 +102,20 @@ def test_a_model_that_a_shift_has_blinded_is_told_from_a_one_class_target(run, t
         plugin="auto", epochs=None, target=toy.save(tmp_path / "one.npz", images[labels == 0])
     )
     assert (one.verdict, "--class-prior uniform" in one.reason) == ("kept_source", True)
+
+
+def test_labels_are_propagated_once_for_a_choice_and_its_first_epoch(run, tmp_path, monkeypatch):
+    spy = mock.Mock(wraps=propagation.propagated)
+    monkeypatch.setattr(propagation, "propagated", spy)
+    body = """
+        @hookimpl
+        def start_stage(self, context):
+            context.pseudo_labels()
+
+        @hookimpl
+        def after_epoch(self, context):
+            context.pseudo_labels()
+    """
+    run(plugin=["self-training", "propagation", plugin_file(tmp_path, body)], epochs=2)
+    # Labels from after an epoch are not reused, since a resumed run would lack them.
+    assert spy.call_count == 4

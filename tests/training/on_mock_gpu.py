@@ -112,6 +112,13 @@ def test_several_sources_train_adapt_and_predict(run, stripes, waits):
     assert not waits
 
 
+def test_predict_leaves_a_callers_model_where_it_was(stripes):
+    model = sfda_engine.load_model(stripes / "model")
+    with mock_gpu.plugged_in():
+        sfda_engine.predict(model, stripes / "target.npz", device="mock")
+    assert all(value.is_cpu for value in model.state_dict().values())
+
+
 def test_another_models_outputs_and_a_prior_reach_the_device(run, stripes, tmp_path):
     outputs, prior = tmp_path / "outputs.csv", tmp_path / "prior.csv"
     sfda_engine.predict(stripes / "model", stripes / "target.npz", probabilities=True, out=outputs)

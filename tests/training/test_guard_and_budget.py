@@ -126,3 +126,40 @@ def test_a_budget_below_one_pass_is_refused(run, monkeypatch):
     monkeypatch.setattr(Costs, "measure", lambda *a: dataclasses.replace(measure(*a), exact=1))
     with pytest.raises(InputError, match=r"about 96 s, which is more than --budget \(90 s\)"):
         run(budget="1m30s")
+
+
+def test_a_jolt_shows_if_an_update_rule_replaces_the_tensors(run, tmp_path, monkeypatch):
+    jolts = []
+    monkeypatch.setattr(guard, "judge", lambda *given: jolts.append(given[2]) or guard.Health({}))
+    body = """
+        @hookimpl
+        def update_rule(self, parameters):
+            for each in parameters:
+                each.value.data = 2 * each.value.data
+    """
+    run(plugin=["shot", plugin_file(tmp_path, body)], epochs=1)
+    assert jolts[0] > 1
+
+
+def test_a_head_is_kept_with_the_backbone_that_it_was_trained_on(run, tmp_path, monkeypatch):
+    ill = guard.Health({}, "unwell")
+    verdicts = iter([ill, guard.Health({}), ill])
+    monkeypatch.setattr(guard, "judge", lambda *_: next(verdicts))
+    body = """
+        @hookimpl
+        def stages(self, setup):
+            return [Stage(name="deep", epochs=1), setup.adapt_stage(depth="head")]
+
+        @hookimpl
+        def losses(self, step):
+            return {"own": step.pseudo_labels.cross_entropy(step.forward().logits)}
+
+        @hookimpl
+        def after_epoch(self, context):
+            if (context.stage.name, context.epoch) == ("adapt", 1):
+                torch.save(context.network.state_dict(), __file__ + ".pt")
+    """
+    result = run(plugin=(plugin := plugin_file(tmp_path, body)))
+    assert "epoch 1 of adapt" in result.reason
+    kept = {key.removeprefix("0."): value for key, value in weights(result).items()}
+    assert not changed(kept, torch.load(f"{plugin}.pt"))

@@ -25,7 +25,7 @@ def test_two_ranks_end_identical_and_as_one_process_does_for_every_plugin(bench,
     runs["prefix"] = runs["shot"] | {"depth": 1}
     torch.manual_seed(0)
     resnet = timm.create_model("test_resnet", num_classes=3, zero_init_last=False)
-    runs["resnet"] = runs["shot"] | {"checkpoint": resnet, "image_size": 32}
+    runs["resnet"] = runs["shot"] | {"checkpoint": resnet, "image_size": 32, "precision": "float32"}
     # Dropout in the backbone differs from one process's, but must keep the ranks in step.
     runs["dropout"] = runs["dwl"] | {"checkpoint": None, "backbone": "lenet"}
     torch.save(runs, tmp_path / "runs.pt")

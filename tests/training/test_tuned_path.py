@@ -1,11 +1,6 @@
 """The engine's shortcuts give what plain PyTorch gives."""
 
 import copy
-import gc
-import mmap
-import platform
-import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,12 +12,9 @@ from torch.nn import functional as F
 import sfda_engine
 from helpers import changed, close, history, plugin_file, weights
 from sfda_engine.functional import centroid_labels
-from sfda_engine.heap import reusing_memory
-from sfda_engine.model import kernels
 from sfda_engine.model.backbones import backbone_stages
 from sfda_engine.model.prefix import Cut
 from sfda_engine.training import passes
-from sfda_plugins.dipe.plugin import Dipe
 
 
 def plain_shot_loss(logits, labels):
@@ -143,52 +135,3 @@ def test_the_callers_random_generator_is_left_alone(run):
     before = copy.deepcopy(torch.get_rng_state())
     run()
     assert torch.get_rng_state().equal(before)
-
-
-@pytest.mark.parametrize("side", [8, 9])
-def test_pooling_without_gradients_equals_max_pooling(side):
-    planes = torch.randn(3, 5, side, side + 1).to(memory_format=torch.channels_last)
-    with torch.no_grad():
-        assert kernels.Halve()(planes).equal(F.max_pool2d(planes, 2))
-
-
-def test_dropout_drops_its_share_and_keeps_the_mean():
-    torch.manual_seed(0)
-    layer, ones = kernels.Dropout(0.2), torch.ones(100_000)
-    close(layer(ones).unique(), [0, 1.25])
-    close(layer(ones).mean(), 1, 0.01)
-    assert layer.eval()(ones).equal(ones)
-
-
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_a_transformer_gives_the_same_through_onednn(monkeypatch):
-    monkeypatch.setattr(kernels, "_mkl_is_slow", lambda: True)
-    model, images = timm.create_model("test_vit").eval(), torch.randn(24, 3, 160, 160)
-    with torch.no_grad():
-        with torch.profiler.profile() as seen, kernels.fast_linear_layers(images.device):
-            fast = model(images)
-        torch.testing.assert_close(fast, model(images), atol=1e-5, rtol=1e-4)
-    assert "aten::mkldnn_linear" in {event.key for event in seen.key_averages()}
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
-def test_freed_memory_is_reused_within_a_job_and_given_back_after_it():
-    def resident():
-        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
-
-    size = 2**28
-    with reusing_memory():
-        torch.ones(size, dtype=torch.uint8)
-        kept = resident()
-    assert resident() < kept - size / 2
-
-
-def test_a_plugins_tensors_go_when_its_run_ends(run, monkeypatch):
-    made, build = [], Dipe.__init__
-    monkeypatch.setattr(Dipe, "__init__", lambda *a: made.append(weakref.ref(a[0])) or build(*a))
-    gc.disable()
-    try:
-        run(plugin="dipe")
-        assert [plugin() for plugin in made] == [None]
-    finally:
-        gc.enable()

@@ -12,15 +12,20 @@ _OWN_WEIGHT_BESIDE_A_GUIDE = 0.5
 class Propagation:
     def __init__(self, settings: PropagationSettings) -> None:
         self.settings = settings
-        self._last: tuple[tuple[str, int], Tensor, Tensor] | None = None
+        self._first: tuple[tuple, Tensor, Tensor] | None = None
 
     @hookimpl
     def pseudo_labels(self, context: Context, labels: PseudoLabels) -> PseudoLabels:
         # A plugin may look at the labels to decide on a stage, whose first epoch then asks again.
-        place, given = (context.stage.name, context.epoch), labels.probabilities
-        if self._last is None or self._last[0] != place or self._last[1] is not given:
-            self._last = place, given, self._smoothed(context, given)
-        return PseudoLabels(self._last[2], labels.weights)
+        # No snapshot falls between the two, so a resumed run does the same.
+        stage, given = (context.stage.name, context.stage.depth == "head"), labels.probabilities
+        first, self._first = self._first, None
+        if first and not context.epoch and first[0] == stage and first[1] is given:
+            return PseudoLabels(first[2], labels.weights)
+        smooth = self._smoothed(context, given)
+        if not context.epoch:
+            self._first = stage, given, smooth.clone()
+        return PseudoLabels(smooth, labels.weights)
 
     def _smoothed(self, context: Context, probabilities: Tensor) -> Tensor:
         # The backbone's features, since the neck has learnt to keep only what the source needed.

@@ -1,0 +1,42 @@
+import pytest
+import timm
+import torch
+from torch.nn import functional as F
+
+from helpers import close
+from sfda_engine.model import kernels
+
+
+@pytest.mark.parametrize("side", [8, 9])
+def test_pooling_without_gradients_equals_max_pooling(side):
+    planes = torch.randn(3, 5, side, side + 1).to(memory_format=torch.channels_last)
+    with torch.no_grad():
+        assert kernels.Halve()(planes).equal(F.max_pool2d(planes, 2))
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    torch.manual_seed(0)
+    layer, ones = kernels.Dropout(0.2), torch.ones(100_000)
+    close(layer(ones).unique(), [0, 1.25])
+    close(layer(ones).mean(), 1, 0.01)
+    assert layer.eval()(ones).equal(ones)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_a_transformer_gives_the_same_through_onednn(monkeypatch):
+    monkeypatch.setattr(kernels, "_mkl_is_slow", lambda: True)
+    model, images = timm.create_model("test_vit").eval(), torch.randn(24, 3, 160, 160)
+    with torch.no_grad():
+        with torch.profiler.profile() as seen, kernels.fast_linear_layers(images.device):
+            fast = model(images)
+        torch.testing.assert_close(fast, model(images), atol=1e-5, rtol=1e-4)
+    assert "aten::mkldnn_linear" in {event.key for event in seen.key_averages()}
+
+
+@pytest.mark.parametrize("bias", [torch.arange(1024.0)[::2], torch.tensor(1.0), torch.ones(1, 512)])
+def test_an_unusual_bias_is_added_as_it_is(monkeypatch, bias):
+    monkeypatch.setattr(kernels, "_mkl_is_slow", lambda: True)
+    inputs, weight = torch.randn(256, 512), torch.randn(512, 512)
+    with torch.no_grad(), kernels.fast_linear_layers(inputs.device):
+        found = F.linear(inputs, weight, bias)
+    close(found, inputs @ weight.T + bias, 1e-3)

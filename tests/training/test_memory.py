@@ -1,0 +1,50 @@
+import gc
+import mmap
+import platform
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+
+from sfda_engine.heap import release_gaps, reusing_memory
+from sfda_plugins.dipe.plugin import Dipe
+
+SIZE = 2**29
+with_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+
+
+def resident():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+
+@with_glibc
+def test_freed_memory_is_kept_within_a_job_and_given_back_after_it():
+    with reusing_memory():
+        torch.ones(SIZE, dtype=torch.uint8)
+        release_gaps()
+        kept = resident()
+    assert resident() < kept - SIZE / 2
+
+
+@with_glibc
+def test_gaps_that_appear_in_steady_work_are_given_back():
+    with reusing_memory():
+        for _ in range(10):
+            release_gaps()
+        size = resident()
+        torch.ones(size, dtype=torch.uint8)
+        grown = resident()
+        release_gaps()
+        assert resident() < grown - size / 2
+
+
+def test_a_plugins_tensors_go_when_its_run_ends(run, monkeypatch):
+    made, build = [], Dipe.__init__
+    monkeypatch.setattr(Dipe, "__init__", lambda *a: made.append(weakref.ref(a[0])) or build(*a))
+    gc.disable()
+    try:
+        run(plugin="dipe")
+        assert [plugin() for plugin in made] == [None]
+    finally:
+        gc.enable()
