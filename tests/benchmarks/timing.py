@@ -2,9 +2,9 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
-import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,16 +18,12 @@ class Timed:
 
 
 def timed(*command):
-    """Run a Python script or module. The peak is its largest process's, or ours if that is more."""
-    started = time.perf_counter()
-    with tempfile.TemporaryFile("w+") as output:
-        process = subprocess.Popen([sys.executable, *map(str, command)], stdout=output)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - started
-        if status:
-            raise SystemExit(f"failed: {' '.join(map(str, command))}")
-        output.seek(0)
-        return Timed(seconds, usage.ru_maxrss / 2**20, output.read())
+    """Run a Python script or module. The peak is its largest process's."""
+    # A child's peak starts at its parent's, so this small script stands between them.
+    done = subprocess.run([sys.executable, __file__, *map(str, command)], stdout=subprocess.PIPE)
+    if done.returncode:
+        raise SystemExit(f"failed: {' '.join(map(str, command))}")
+    return Timed(**json.loads(done.stdout))
 
 
 def engine(command, out, *options):
@@ -40,3 +36,11 @@ def data_folder():
     if "SFDA_DATA" not in os.environ:
         raise SystemExit("Set SFDA_DATA to the folder that holds digits/ and office31/.")
     return Path(os.environ["SFDA_DATA"]).resolve()
+
+
+if __name__ == "__main__":
+    started = time.perf_counter()
+    output = subprocess.check_output([sys.executable, *sys.argv[1:]], text=True)
+    seconds = time.perf_counter() - started
+    peak_gb = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
+    print(json.dumps(vars(Timed(seconds, peak_gb, output))))

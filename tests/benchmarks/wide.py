@@ -138,6 +138,7 @@ def commands():
         WORK / "vit",
     )
     command("predict", "predict", model, target, "--out", WORK / "p.csv")
+    command("predict, ViT-Tiny", "predict", WORK / "vit", target, "--out", WORK / "v.csv")
     command("evaluate", "evaluate", model, target)
     for format in ("state-dict", "onnx"):
         command(f"export, {format}", "export", model, "--format", format, "--out", WORK / format)
