@@ -1,6 +1,6 @@
 """The engine beside baseline.py, on the same recipe, model, images and threads.
 
-    SFDA_DATA=... python tests/benchmarks/against_baseline.py lenet
+    SFDA_DATA=... python tests/benchmarks/against_baseline.py lenet --rounds 3
     SFDA_DATA=... python tests/benchmarks/against_baseline.py resnet50 --precision auto float32
 
 `loop` is all the time from the loaded model to the last score, reading the images included.
@@ -10,7 +10,9 @@
 import argparse
 import json
 import tempfile
+from itertools import product
 from pathlib import Path
+from statistics import median
 
 from timing import data_folder, engine, timed
 
@@ -28,12 +30,47 @@ def task(backbone, work, images):
     return ["--source", data / "office31/dslr", "--depth", "head"], target, 3
 
 
+def one_round(args, model, target, shared, work):
+    """By row: the loop's seconds, the process's, its peak and its score."""
+    rows = {}
+    for workers in args.workers:
+        script = Path(__file__).with_name("baseline.py")
+        process = timed(script, model, target, *shared, "--workers", workers)
+        found = json.loads(process.output)
+        figures = found["seconds"], process.seconds, process.peak_gb, found["accuracy"]
+        rows[f"baseline, {workers} workers"] = figures
+    for precision, plugin in product(args.precision, ("shot", "dipe")):
+        options = ["--checkpoint", model, "--target", target, "--device", "cpu"]
+        options += ["--plugin", plugin, "--precision", precision, *shared]
+        process, summary = engine("run", work / f"{plugin}-{precision}", *options)
+        loop = sum(summary["seconds"][step] for step in ("read", "scoring", "adapt"))
+        figures = loop, process.seconds, process.peak_gb, summary["accuracy_after"]
+        rows[f"{plugin}, {precision}"] = figures
+    return rows
+
+
+def show(rounds):
+    """Medians over the rounds. Each ratio is to the fastest baseline of the same round."""
+    best = [min(row for name, row in each.items() if "baseline" in name) for each in rounds]
+    print(f"{'':22}{'loop s':>8}{'process s':>11}{'peak GB':>9}{'score':>7}  ratios: loop, process")
+    for name in rounds[0]:
+        rows = [each[name] for each in rounds]
+        loop, process, peak, score = map(median, zip(*rows, strict=True))
+        loops, wholes = ([b[i] / r[i] for b, r in zip(best, rows, strict=True)] for i in (0, 1))
+        print(
+            f"{name:22}{loop:8.1f}{process:11.1f}{peak:9.2f}{score:7.1f}  {median(loops):.2f} "
+            f"({min(loops):.2f} to {max(loops):.2f}), {median(wholes):.2f}"
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backbone", choices=["lenet", "resnet18", "resnet50"])
     parser.add_argument("--epochs", type=int)
     parser.add_argument("--images", type=int, default=256)
     parser.add_argument("--precision", nargs="+", default=["auto"])
+    parser.add_argument("--workers", nargs="+", default=[0, 4])
+    parser.add_argument("--rounds", type=int, default=1)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
@@ -41,36 +78,7 @@ def main():
         shared = ["--backbone", args.backbone, "--epochs", args.epochs or epochs]
         engine("train-source", work / "source", "--backbone", args.backbone, *source)
         model = work / "source/model.safetensors"
-
-        rows = {}
-        for workers in (0, 4):
-            script = Path(__file__).with_name("baseline.py")
-            process = timed(script, model, target, *shared, "--workers", workers)
-            found = json.loads(process.output)
-            rows[f"baseline, {workers} workers"] = found["seconds"], process, found["accuracy"]
-        best_loop, best, _ = min(rows.values(), key=lambda row: row[0])
-        stages = {}
-        for precision in args.precision:
-            for plugin in ("shot", "dipe"):
-                options = ["--checkpoint", model, "--target", target, "--device", "cpu"]
-                options += ["--plugin", plugin, "--precision", precision, *shared]
-                process, summary = engine("run", work / f"{plugin}-{precision}", *options)
-                seconds = summary["seconds"]
-                loop = seconds["read"] + seconds["scoring"] + seconds["adapt"]
-                rows[f"{plugin}, {precision}"] = loop, process, summary["accuracy_after"]
-                stages[plugin, precision] = seconds["adapt"]
-
-    print(
-        f"{'':22}{'loop s':>8}{'ratio':>7}{'process s':>11}{'ratio':>7}{'peak GB':>9}{'score':>7}"
-    )
-    for name, (loop, process, accuracy) in rows.items():
-        print(
-            f"{name:22}{loop:8.1f}{best_loop / loop:7.2f}{process.seconds:11.1f}"
-            f"{best.seconds / process.seconds:7.2f}{process.peak_gb:9.2f}{accuracy:7.1f}"
-        )
-    for precision in args.precision:
-        ratio = stages["dipe", precision] / stages["shot", precision]
-        print(f"dipe's stage over shot's, {precision}: {ratio:.3f}")
+        show([one_round(args, model, target, shared, work / str(n)) for n in range(args.rounds)])
 
 
 if __name__ == "__main__":
