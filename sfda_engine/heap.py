@@ -11,35 +11,47 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
+KEPT_BYTES = 4 * 2**30
+"""Tensors fit a heap loosely, so keeping all of a larger step's would raise its peak by a third."""
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From malloc.h.
-_KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
-# Any mallopt ends glibc's own tuning, so these are the values at which that would have stopped.
-_USUAL = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 2**25, _TRIM_THRESHOLD: 2**26}
+_DEFAULT_MMAP_MAX = 65536
 _PASSES_TO_SETTLE = 6
 _MOST_GROWTH = 1.2
 
 
 class _Heap:
     def __init__(self) -> None:
-        self._libc = ctypes.CDLL(None)
+        self._libc = libc = ctypes.CDLL(None)
+        libc.malloc.argtypes = libc.malloc_trim.argtypes = [ctypes.c_size_t]
+        libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
         self._passes = self._needed = 0
 
-    def configure(self, settings: dict[int, int]) -> None:
-        for setting in settings.items():
-            self._libc.mallopt(*setting)
-
-    def trim(self) -> None:
-        self._libc.malloc_trim(ctypes.c_size_t(0))
+    def reserve(self) -> None:
+        """Lengthen the heap, which costs nothing until it is used. glibc looks there first, and
+        maps only the tensors that do not fit."""
+        libc = self._libc
+        libc.mallopt(_TRIM_THRESHOLD, -1)
+        libc.mallopt(_MMAP_THRESHOLD, 2**22)
+        libc.mallopt(_MMAP_MAX, 0)
+        libc.free(libc.malloc(KEPT_BYTES))
+        libc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)
         self._passes = self._needed = 0
+
+    def release(self) -> None:
+        # Any mallopt ends glibc's own tuning, so these are the values at which that stops.
+        self._libc.mallopt(_TRIM_THRESHOLD, 2**26)
+        self._libc.mallopt(_MMAP_THRESHOLD, 2**25)
+        self._libc.malloc_trim(0)
 
     def check(self) -> None:
-        """The first passes after a trim show what the work needs. Growth past that may be gaps."""
+        """The first passes show what the work needs. Growth past that may be gaps."""
         resident = int(Path("/proc/self/statm").read_bytes().split()[1])
         self._passes += 1
         if self._passes <= _PASSES_TO_SETTLE:
             self._needed = max(self._needed, resident)
         elif resident > _MOST_GROWTH * self._needed:
-            self.trim()
+            self.release()
+            self.reserve()
 
 
 _kept: ContextVar[_Heap | None] = ContextVar("heap", default=None)
@@ -52,17 +64,16 @@ def reusing_memory() -> Iterator[None]:
         return
     heap = _Heap()
     token = _kept.set(heap)
-    heap.configure(_KEEPING)
+    heap.reserve()
     try:
         yield
     finally:
-        heap.configure(_USUAL)
-        heap.trim()
+        heap.release()
         _kept.reset(token)
 
 
 def release_gaps() -> None:
     """Call before each pass. A small object that stays beside a freed tensor leaves a gap just too
-    short for the next one, so a loop that collects such objects would grow without end."""
+    short for the next one, so a loop that collects such objects would keep growing."""
     if heap := _kept.get():
         heap.check()

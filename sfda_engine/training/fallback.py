@@ -20,10 +20,12 @@ def cover(position: Position, passes: Passes) -> None:
     healthy |= passes.copied_weights(lambda key: passes.may_move(key) and key not in healthy)
 
 
-def examine(position: Position, passes: Passes, stage: Stage, target: Outputs) -> guard.Health:
+def examine(
+    position: Position, passes: Passes, stage: Stage, target: Outputs, taught: bool
+) -> guard.Health:
     """Judge an epoch by its eval pass, and keep its weights if they are healthy."""
     assert position.reference
-    health = guard.judge(position.reference, target, position.jolt, position.narrow)
+    health = guard.judge(position.reference, target, position.jolt, position.narrow, taught)
     position.ailment = health.ailment
     if health.ailment is None:
         # A backbone that is frozen now may have moved since it was last healthy.

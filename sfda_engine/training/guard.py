@@ -54,8 +54,17 @@ def jolt(weights: Sequence[tuple[Tensor, Tensor]], optimizer: str) -> float:
     return (moved / size) ** 0.5 / _MOST_DRIFT[optimizer] if size else 0.0
 
 
-def judge(known: dict[str, Tensor], now: Outputs, jolt: float = 0, narrow: bool = False) -> Health:
-    """`jolt` is the largest that a stage's first steps have caused."""
+def judge(
+    known: dict[str, Tensor],
+    now: Outputs,
+    jolt: float = 0,
+    narrow: bool = False,
+    taught: bool = False,
+) -> Health:
+    """Args:
+    jolt: The largest that a stage's first steps have caused.
+    taught: Whether the run trains on some labelled target images.
+    """
     if not now.logits.isfinite().all():
         return Health({}, *2 * ["the model's outputs are no longer finite"])
     source, labels = known["logits"], now.logits[:_SAMPLE].argmax(dim=1)
@@ -67,7 +76,7 @@ def judge(known: dict[str, Tensor], now: Outputs, jolt: float = 0, narrow: bool 
     doubt = max(0.0, 0.45 - sureness(source.softmax(dim=1)))
     may_lose = 2.5 * was**2 + 2 * doubt + 3 * one_image
     mended = clash < 0.7 * was
-    if mended:  # Mending a whole wrong cluster moves sure labels too.
+    if mended or taught:  # Mending a wrong cluster moves sure labels too, as given labels do.
         may_lose = max(may_lose, 0.15)
     scattered = clash > (1.25 + was / 2) * was + 0.01 + 4 * one_image
     if narrow:  # With one class, agreement is no better than chance, and means nothing.

@@ -287,7 +287,8 @@ class Trainer:
             return guard.Health({})
         # A stage's last pass may become the run's predictions, which must be the saved model's.
         self.target = self.passes.evaluate(self.domains["target"], position.epoch == stage.epochs)
-        return fallback.examine(position, self.passes, stage, self.target)
+        taught = "labeled_target" in self.domains
+        return fallback.examine(position, self.passes, stage, self.target, taught)
 
 
 def _checked(losses: Mapping[str, float], owners: Mapping[str, str], context: Context) -> str:

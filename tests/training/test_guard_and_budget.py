@@ -16,11 +16,11 @@ from sfda_engine.training.estimate import Costs
 TRUTH = torch.arange(400) % 10
 
 
-def judged(labels):
+def judged(labels, sureness=4, **options):
     noise = torch.randn(400, 10, generator=torch.Generator().manual_seed(0))
     features = F.one_hot(TRUTH).float() + 0.05 * noise
-    known = guard.reference(Outputs(features, 4 * F.one_hot(TRUTH) + noise))
-    return guard.judge(known, Outputs(features, F.one_hot(labels, 10).float()))
+    known = guard.reference(Outputs(features, sureness * F.one_hot(TRUTH) + noise))
+    return guard.judge(known, Outputs(features, F.one_hot(labels, 10).float()), **options)
 
 
 @pytest.mark.parametrize(
@@ -38,6 +38,13 @@ def test_what_the_guard_sees(labels, ailment, collapse):
     health = judged(labels)
     assert health.ailment is None if ailment is None else ailment in health.ailment
     assert bool(health.collapse) == collapse
+
+
+def test_given_labels_may_overturn_a_few_sure_ones_but_not_most():
+    one_class_moved = TRUTH.clamp_max(8)
+    assert judged(one_class_moved, sureness=20).ailment
+    assert not judged(one_class_moved, sureness=20, taught=True).ailment
+    assert judged(TRUTH.roll(1), taught=True).collapse
 
 
 def failing_from(folder, epoch, loss):

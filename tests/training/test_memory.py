@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from sfda_engine import heap
 from sfda_engine.heap import release_gaps, reusing_memory
 from sfda_plugins.dipe.plugin import Dipe
 
@@ -25,6 +26,15 @@ def test_freed_memory_is_kept_within_a_job_and_given_back_after_it():
         release_gaps()
         kept = resident()
     assert resident() < kept - SIZE / 2
+
+
+@with_glibc
+def test_no_more_is_kept_than_the_limit(monkeypatch):
+    monkeypatch.setattr(heap, "KEPT_BYTES", SIZE // 4)
+    with reusing_memory():
+        before = resident()
+        torch.ones(2 * SIZE, dtype=torch.uint8)
+        assert resident() < before + SIZE
 
 
 @with_glibc
