@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-KEPT_BYTES = 4 * 2**30
+KEPT_BYTES = int(5.5 * 2**30)
 """Tensors fit a heap loosely, so keeping all of a larger step's would raise its peak by a third."""
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From malloc.h.
 _DEFAULT_MMAP_MAX = 65536
@@ -33,9 +33,10 @@ class _Heap:
         libc.mallopt(_TRIM_THRESHOLD, -1)
         libc.mallopt(_MMAP_THRESHOLD, 2**22)
         libc.mallopt(_MMAP_MAX, 0)
-        libc.free(libc.malloc(KEPT_BYTES))
+        libc.free(room := libc.malloc(KEPT_BYTES))
         libc.mallopt(_MMAP_MAX, _DEFAULT_MMAP_MAX)
-        self._passes = self._needed = 0
+        if not room:  # The machine is too small to spare it.
+            self.release()
 
     def release(self) -> None:
         # Any mallopt ends glibc's own tuning, so these are the values at which that stops.
@@ -50,8 +51,8 @@ class _Heap:
         if self._passes <= _PASSES_TO_SETTLE:
             self._needed = max(self._needed, resident)
         elif resident > _MOST_GROWTH * self._needed:
-            self.release()
-            self.reserve()
+            self._libc.malloc_trim(KEPT_BYTES)  # Empties the gaps, and leaves the heap's length.
+            self._passes = self._needed = 0
 
 
 _kept: ContextVar[_Heap | None] = ContextVar("heap", default=None)

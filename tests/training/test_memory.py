@@ -43,10 +43,11 @@ def test_gaps_that_appear_in_steady_work_are_given_back():
         for _ in range(10):
             release_gaps()
         size = resident()
-        torch.ones(size, dtype=torch.uint8)
+        gap, beyond = (torch.ones(size, dtype=torch.uint8) for _ in range(2))
+        del gap
         grown = resident()
         release_gaps()
-        assert resident() < grown - size / 2
+        assert resident() < grown - beyond.nbytes / 2
 
 
 def test_a_plugins_tensors_go_when_its_run_ends(run, monkeypatch):
