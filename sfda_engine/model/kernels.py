@@ -35,6 +35,33 @@ class Halve(nn.MaxPool2d):
         return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
 
 
+class OnePixelConvolutions(TorchFunctionMode):
+    """A convolution with one output pixel is a linear layer, as in a ResNet's last stage at 32 px.
+
+    In float32 on a CPU, that trains several times as fast, as it skips weights that meet padding.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.conv2d and len(args) == 7 and _gives_one_pixel(*args):
+            planes, weight, bias, _, (top, left), _, _ = args
+            # Slicing with the channels last gives gradients that are laid out like the weights.
+            planes, weight = planes.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1)
+            planes = planes[:, : weight.shape[1] - top, : weight.shape[2] - left]
+            weight = weight[:, top : top + planes.shape[1], left : left + planes.shape[2]]
+            return F.linear(planes.flatten(1), weight.flatten(1), bias)[:, :, None, None]
+        return func(*args, **(kwargs or {}))
+
+
+def _gives_one_pixel(
+    planes: Tensor, weight: Tensor, _: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> bool:
+    pairs = all(isinstance(each, tuple) and len(each) == 2 for each in (stride, padding))
+    if not (pairs and planes.ndim == 4 and dilation == (1, 1) and groups == 1):
+        return False
+    sides = zip(planes.shape[2:], weight.shape[2:], stride, padding, strict=True)
+    return all(pad < kernel <= side + 2 * pad < kernel + step for side, kernel, step, pad in sides)
+
+
 def fast_linear_layers(device: torch.device) -> AbstractContextManager:
     """For float32 passes. MKL leaves an AMD CPU's AVX-512 unused, so there oneDNN is twice as fast.
 

@@ -16,7 +16,7 @@ from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.errors import InputError
 from sfda_engine.heap import release_gaps
 from sfda_engine.model.backbones import CUSTOM
-from sfda_engine.model.kernels import fast_linear_layers
+from sfda_engine.model.kernels import OnePixelConvolutions, fast_linear_layers
 from sfda_engine.model.network import Network
 from sfda_engine.model.sharding import sharded
 
@@ -81,7 +81,8 @@ class Runtime:
         """Run a backbone, or a part of one. Nothing else is in bfloat16, or spread over ranks."""
         mixed = self.bfloat16 and not exact
         release_gaps()
-        with torch.autocast(self.device.type, torch.bfloat16, mixed), _true_float32():
+        kernels = nullcontext() if mixed or self.device.type != "cpu" else OnePixelConvolutions()
+        with torch.autocast(self.device.type, torch.bfloat16, mixed), _true_float32(), kernels:
             return sharded(layers, inputs)
 
     def backbone(self, network: Network, images: Tensor, exact: bool = False) -> Tensor:
