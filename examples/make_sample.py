@@ -4,6 +4,7 @@ The images are scikit-learn's handwritten digits (Alpaydin and Kaynak, UCI). The
 dim and noisy camera. The model is a ResNet-18, trained here in plain PyTorch on the "old site".
 """
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,9 @@ def train(images: torch.Tensor, labels: torch.Tensor) -> torch.nn.Module:
     return model
 
 
-SAMPLE.mkdir()
+if SAMPLE.exists():
+    print(f"{SAMPLE}/ is already there. Remove it to make it again.")
+    sys.exit()
 torch.manual_seed(0)
 digits = load_digits()
 order = torch.randperm(len(digits.target))

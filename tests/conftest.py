@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
@@ -12,6 +13,10 @@ from sfda_engine.training import guard
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+
+if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # They share the cores.
+    torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+    os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -30,6 +31,14 @@ def changed(first, second):
 def history(run):
     lines = Path(getattr(run, "folder", run), "metrics.jsonl").read_text().splitlines()
     return [json.loads(line) for line in lines]
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def blocks(page, language="sh"):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
 
 
 def close(actual, expected, tolerance=1e-5):
