@@ -12,11 +12,11 @@ from sfda_engine.data.decoding import report_skipped, scan
 from sfda_engine.data.images import Images
 from sfda_engine.data.sources import ImageSource, open_images
 from sfda_engine.errors import InputError, some
-from sfda_engine.files import PathLike, check_new_file
+from sfda_engine.files import PathLike
 from sfda_engine.heap import reusing_memory
 from sfda_engine.model.network import Model, combine, decide
 from sfda_engine.model.runtime import Runtime
-from sfda_engine.model.storage import load_model
+from sfda_engine.model.storage import check_output, load_model
 from sfda_engine.progress import Reporter
 from sfda_engine.results.predictions import Predictions
 from sfda_engine.results.scores import accuracy, class_accuracies, mean_class_accuracy
@@ -46,7 +46,7 @@ def predict(
 ) -> Predictions:
     """Label images with a run's model, and write them to the CSV file `out` if it is given."""
     if out is not None:
-        check_new_file(Path(out), overwrite)
+        check_output(Path(out), overwrite)
     listed = open_images(images, data_root)
     loaded = model if isinstance(model, Model) else load_model(model)
     predictions, _, _ = _predict(loaded, listed, probabilities, device, Reporter(quiet))

@@ -3,6 +3,7 @@
 timm and torchvision take seconds to import, so each is imported only where it is needed.
 """
 
+import copy
 from typing import Any
 
 import torch
@@ -80,6 +81,13 @@ def whole_model(name: str, arguments: dict[str, Any], pretrained: bool) -> nn.Mo
             f"cannot get the weights of {name}: {cause}\nCheck the network, or give your own "
             "with --checkpoint. The backbone `lenet` needs no download."
         ) from error
+
+
+def copy_of(module: nn.Module) -> nn.Module:
+    """Pruning and the older `weight_norm` leave computed tensors, which `deepcopy` refuses."""
+    held = (value for layer in module.modules() for value in vars(layer).values())
+    computed = (value for value in held if isinstance(value, torch.Tensor) and not value.is_leaf)
+    return copy.deepcopy(module, {id(value): value.detach().clone() for value in computed})
 
 
 def last_linear(model: nn.Module) -> str:

@@ -14,11 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from sfda_engine.errors import InputError, unknown
-from sfda_engine.files import check_new_file, write_atomically
+from sfda_engine.files import write_atomically
 from sfda_engine.model.backbones import classifier_path
 from sfda_engine.model.network import Model, Network
 from sfda_engine.model.storage import (
     architectures,
+    check_output,
     describe,
     load_model,
     plain_tensors,
@@ -41,7 +42,7 @@ def export(
         raise unknown("format", format, FORMATS)
     out = Path(out)
     if format == "onnx":
-        check_new_file(out, overwrite)
+        check_output(out, overwrite)
         write_atomically(out, _onnx(load_model(model, module)))
         return out
     files: dict[Path, dict[str, Tensor]] = {}
@@ -53,7 +54,7 @@ def export(
             raise InputError(f"this model came as a folder and leaves as one, but {out} is a file.")
         out.mkdir(parents=True, exist_ok=True)
     for path in files:
-        check_new_file(path, overwrite)
+        check_output(path, overwrite)
     for path, tensors in files.items():
         write_atomically(path, _serialised(tensors, path))
     return out

@@ -1,6 +1,5 @@
 """A guide: a frozen encoder from elsewhere, whose features only improve pseudo-labels."""
 
-import copy
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -47,7 +46,11 @@ def load_guide(given: str | nn.Module, beside: Runtime, precision: str) -> Guide
     A module must map the adapted model's own inputs to (n, width) features.
     """
     if isinstance(given, nn.Module):
-        name, encoder, preprocessing = backbones.CUSTOM, copy.deepcopy(given), beside.preprocessing
+        name, encoder, preprocessing = (
+            backbones.CUSTOM,
+            backbones.copy_of(given),
+            beside.preprocessing,
+        )
     else:
         from_transformers = "/" in given and not given.startswith("hf-hub:")
         encoder, fields = (_from_transformers if from_transformers else _from_timm)(given)

@@ -1,6 +1,7 @@
 """Faster ways to the same values, where torch's default kernel is slow on a CPU."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 _FEWEST_PRODUCTS = 2**24
 """Below this, converting a layer's inputs costs more than oneDNN saves."""
+_USUAL_STRIDE = 32
+"""Most networks bring an image of this size down to one pixel."""
 
 
 class Dropout(nn.Dropout):
@@ -35,11 +38,21 @@ class Halve(nn.MaxPool2d):
         return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
 
 
-class OnePixelConvolutions(TorchFunctionMode):
-    """A convolution with one output pixel is a linear layer, as in a ResNet's last stage at 32 px.
+@contextmanager
+def fast_float32(image_size: int) -> Iterator[None]:
+    """For a library's network on a CPU. Users' own modules may not bear it: any function mode turns
+    off torch's fused attention, and is absent when a checkpointed pass is recomputed."""
+    with ExitStack() as modes:
+        # oneDNN has no second derivative, which a loss may need.
+        if not torch.is_grad_enabled() and _mkl_is_slow():
+            modes.enter_context(_OneDnnLinear())
+        if image_size <= _USUAL_STRIDE:
+            modes.enter_context(_OnePixelConvolutions())
+        yield
 
-    In float32 on a CPU, that trains several times as fast, as it skips weights that meet padding.
-    """
+
+class _OnePixelConvolutions(TorchFunctionMode):
+    """A convolution with one output pixel is a linear layer, which trains several times as fast."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.conv2d and len(args) == 7 and _gives_one_pixel(*args):
@@ -62,17 +75,9 @@ def _gives_one_pixel(
     return all(pad < kernel <= side + 2 * pad < kernel + step for side, kernel, step, pad in sides)
 
 
-def fast_linear_layers(device: torch.device) -> AbstractContextManager:
-    """For float32 passes. MKL leaves an AMD CPU's AVX-512 unused, so there oneDNN is twice as fast.
-
-    Passes with gradients are left alone: oneDNN has no second derivative, which a loss may need.
-    """
-    pays = device.type == "cpu" and not torch.is_grad_enabled() and _mkl_is_slow()
-    return _OneDnnLinear() if pays else nullcontext()
-
-
 @cache
 def _mkl_is_slow() -> bool:
+    """MKL leaves an AMD CPU's AVX-512 unused, so there oneDNN is twice as fast."""
     cpu = torch.cpu.get_capabilities()
     amd = str(cpu.get("cpu_name")).startswith("AMD") and bool(cpu.get("avx512_f"))
     return amd and torch.backends.mkldnn.is_available()

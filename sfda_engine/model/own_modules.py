@@ -1,6 +1,5 @@
 """Taking a user's `nn.Module` apart at its last linear layer."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +22,7 @@ from sfda_engine.model.state_dicts import (
 
 @torch.no_grad()
 def from_module(given: nn.Module, backbone: str | None, chosen: Mapping[str, Any]) -> Imported:
-    module = copy.deepcopy(given).cpu().float().eval()
+    module = backbones.copy_of(given).cpu().float().eval()
     origin = f"the {type(module).__name__}"
     config = getattr(module, "pretrained_cfg", None)
     usual = (
@@ -48,6 +47,11 @@ def from_module(given: nn.Module, backbone: str | None, chosen: Mapping[str, Any
                 raise
 
     linear: Any = module.get_submodule(path)
+    if "weight" not in linear.state_dict():
+        raise InputError(
+            f"{origin} computes the weight of its final layer, {path}, as weight norm and pruning "
+            "do. Make it a plain nn.Linear first, as `torch.nn.utils.remove_weight_norm` does."
+        )
     module.set_submodule(path, nn.Identity())
     head = Head(classifier=(Layer(kind="linear", bias=linear.bias is not None),))
     architecture = Architecture(

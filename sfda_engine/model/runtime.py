@@ -16,7 +16,7 @@ from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.errors import InputError
 from sfda_engine.heap import release_gaps
 from sfda_engine.model.backbones import CUSTOM
-from sfda_engine.model.kernels import OnePixelConvolutions, fast_linear_layers
+from sfda_engine.model.kernels import fast_float32
 from sfda_engine.model.network import Network
 from sfda_engine.model.sharding import sharded
 
@@ -76,20 +76,23 @@ class Runtime:
         return self.preprocessing.inputs(self.send(pixels), augment)
 
     def run(
-        self, layers: Callable[[Tensor], Tensor], inputs: Tensor, exact: bool = False
+        self,
+        network: Network,
+        layers: Callable[[Tensor], Tensor],
+        inputs: Tensor,
+        exact: bool = False,
     ) -> Tensor:
-        """Run a backbone, or a part of one. Nothing else is in bfloat16, or spread over ranks."""
+        """Run its backbone, or a part of it. Nothing else is in bfloat16, or spread over ranks."""
         mixed = self.bfloat16 and not exact
         release_gaps()
-        kernels = nullcontext() if mixed or self.device.type != "cpu" else OnePixelConvolutions()
+        plain = self.device.type == "cpu" and not mixed and not _is_custom(network)
+        kernels = fast_float32(self.preprocessing.image_size) if plain else nullcontext()
         with torch.autocast(self.device.type, torch.bfloat16, mixed), _true_float32(), kernels:
             return sharded(layers, inputs)
 
     def backbone(self, network: Network, images: Tensor, exact: bool = False) -> Tensor:
         """(n, width) in float32."""
-        plain = (exact or not self.bfloat16) and not _is_custom(network)
-        with fast_linear_layers(self.device) if plain else nullcontext():
-            return self.run(network.backbone, self.laid_out(network, images), exact).float()
+        return self.run(network, network.backbone, self.laid_out(network, images), exact).float()
 
     @torch.no_grad()
     def encode(self, network: Network, pixels: Tensor, exact: bool = True) -> Tensor:

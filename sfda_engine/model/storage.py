@@ -1,6 +1,5 @@
 """Our model file: safetensors, with everything else in its metadata."""
 
-import copy
 import json
 import os
 from pathlib import Path
@@ -11,8 +10,8 @@ from torch import Tensor, nn
 
 from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.errors import InputError
-from sfda_engine.files import write_atomically
-from sfda_engine.model.backbones import CUSTOM, build_backbone
+from sfda_engine.files import check_new_file, write_atomically
+from sfda_engine.model.backbones import CUSTOM, build_backbone, copy_of
 from sfda_engine.model.network import Architecture, Model, Network
 
 MODEL_FILE = "model.safetensors"
@@ -53,6 +52,13 @@ def is_our_model(path: Path) -> bool:
             return (file.metadata() or {}).get("format") == FORMAT
     except (OSError, SafetensorError):
         return False
+
+
+def check_output(path: Path, overwrite: bool) -> None:
+    """As `check_new_file`, but nothing made from a model ever replaces one."""
+    if path.is_file() and is_our_model(path):
+        raise InputError(f"{path} is a run's own model. Give --out another name.")
+    check_new_file(path, overwrite)
 
 
 def load_model(path: str | os.PathLike[str], module: nn.Module | None = None) -> Model:
@@ -102,10 +108,11 @@ def _backbone(architecture: Architecture, module: nn.Module | None) -> nn.Module
         return build_backbone(architecture.backbone, architecture.arguments)
     if module is None:
         raise InputError(
-            "this model was adapted from an nn.Module that only your code can build. Open it with "
-            "`sfda_engine.load_model(path, module=YourModel())`, or export its state dict."
+            "this model was adapted from an nn.Module that only your code can build. Pass "
+            "`module=YourModel()` to `sfda_engine.load_model` or `sfda_engine.export`, or export "
+            "its state dict."
         )
-    backbone = copy.deepcopy(module)
+    backbone = copy_of(module)
     backbone.set_submodule(architecture.arguments["classifier"], nn.Identity())
     return backbone
 

@@ -81,7 +81,8 @@ class Passes:
         if self._cut and inputs in self._at_cut and not inputs.requires_grad:
             bank, rows = self._at_cut[inputs]
             if (activations := self._kept(bank, exact)) is not None:
-                return self.runtime.run(self._cut.second_half, activations[rows]).float()
+                second_half = self._cut.second_half
+                return self.runtime.run(self.network, second_half, activations[rows]).float()
         return self.runtime.backbone(self.network, inputs, exact)
 
     @torch.no_grad()
@@ -136,7 +137,7 @@ class Passes:
                     images = runtime.laid_out(
                         self.network, runtime.inputs(bank.pixels().take(rows))
                     )
-                    part = runtime.run(cut.first_half, images)
+                    part = runtime.run(self.network, cut.first_half, images)
                     if kept is None:
                         if part[0].nbytes * len(bank.images) > room:
                             break

@@ -7,6 +7,7 @@ import safetensors.torch
 import timm
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import sfda_engine
 from helpers import changed, close, weights
@@ -43,17 +44,44 @@ class Mine(nn.Module):
         return self.last(self.convolution(images).relu().view(len(images), -1))
 
 
-@pytest.mark.parametrize("depth", ["head", "all"])
-def test_a_users_module_is_left_alone_and_gets_its_weights_back(run, no_guard, depth):
-    module = Mine()
+class Intricate(nn.Module):
+    """With the older weight norm, and a checkpointed convolution of one output pixel."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.utils.weight_norm(nn.Conv2d(3, 4, 8, stride=8))
+        self.second, self.last = nn.Conv2d(4, 8, 4), nn.Linear(8, 3)
+
+    def forward(self, images):
+        planes = checkpoint(self.second, self.first(images).relu(), use_reentrant=False)
+        return self.last(planes.flatten(1))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")
+@pytest.mark.parametrize("kind", [Mine, Intricate])
+@pytest.mark.parametrize("depth", ["head", 1, "all"])
+def test_a_users_module_is_left_alone_and_gets_its_weights_back(run, no_guard, depth, kind):
+    module = kind()
     before = copy.deepcopy(module.state_dict())
-    result = run(checkpoint=module, image_size=32, depth=depth)
+    result = run(checkpoint=module, image_size=32, depth=depth, precision="float32")
     assert not changed(before, module.state_dict())
     with pytest.raises(InputError, match="module="):
         sfda_engine.load_model(result.folder)
     module.load_state_dict(result.state_dict())
     assert changed(before, module.state_dict())
-    close(module(IMAGES), sfda_engine.load_model(result.folder, Mine())(IMAGES).detach(), 1e-4)
+    close(module(IMAGES), sfda_engine.load_model(result.folder, kind())(IMAGES).detach(), 1e-4)
+
+
+def test_no_output_replaces_a_runs_model(run, stripes):
+    model = timm.create_model("test_resnet", num_classes=3)
+    folder = run(checkpoint=model, image_size=32, depth="head").folder
+    before, onto = weights(folder), {"out": folder / "model.safetensors", "overwrite": True}
+    for format in ("state-dict", "onnx"):
+        with pytest.raises(InputError, match="own model"):
+            sfda_engine.export(folder, format=format, **onto)
+    with pytest.raises(InputError, match="own model"):
+        sfda_engine.predict(folder, stripes / "target.npz", **onto)
+    assert not changed(before, weights(folder))
 
 
 def test_onnx_is_one_file_with_a_free_batch(stripes, tmp_path):

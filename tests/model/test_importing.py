@@ -158,3 +158,9 @@ def test_a_module_must_end_in_a_linear_layer():
     module = nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 3), nn.Softmax(dim=1))
     with pytest.raises(InputError, match="Remove any softmax"):
         import_network(module, None, SMALL)
+
+
+def test_a_modules_final_weight_must_be_plain():
+    last = nn.utils.parametrizations.weight_norm(nn.Linear(3 * 32 * 32, 3))
+    with pytest.raises(InputError, match=r"Make it a plain nn\.Linear"):
+        import_network(nn.Sequential(nn.Flatten(), last), None, SMALL)

@@ -34,7 +34,7 @@ def test_any_convolution_keeps_its_values_and_gradients(size, kernel, stride, pa
     torch.manual_seed(0)
     layer = torch.nn.Conv2d(4, 6, kernel, stride, pad, bias=bias, groups=groups)
     planes = torch.randn(3, 4, *size, requires_grad=True)
-    with kernels.OnePixelConvolutions():
+    with kernels.fast_float32(32):
         fast = layer(planes)
     found, expected = (
         [made, *torch.autograd.grad(made.square().sum(), [planes, *layer.parameters()])]
@@ -48,7 +48,7 @@ def test_a_resnets_last_stage_at_32_px_runs_as_linear_layers():
         timm.create_model("resnet18").layer4.double(),
         torch.randn(8, 256, 2, 2).double(),
     )
-    with torch.profiler.profile() as seen, kernels.OnePixelConvolutions():
+    with torch.profiler.profile() as seen, kernels.fast_float32(32):
         fast = stage(planes)
     torch.testing.assert_close(fast, stage(planes))
     assert "aten::conv2d" not in {event.key for event in seen.key_averages()}
@@ -59,7 +59,7 @@ def test_a_transformer_gives_the_same_through_onednn(monkeypatch):
     monkeypatch.setattr(kernels, "_mkl_is_slow", lambda: True)
     model, images = timm.create_model("test_vit").eval(), torch.randn(24, 3, 160, 160)
     with torch.no_grad():
-        with torch.profiler.profile() as seen, kernels.fast_linear_layers(images.device):
+        with torch.profiler.profile() as seen, kernels.fast_float32(160):
             fast = model(images)
         torch.testing.assert_close(fast, model(images), atol=1e-5, rtol=1e-4)
     assert "aten::mkldnn_linear" in {event.key for event in seen.key_averages()}
@@ -69,6 +69,6 @@ def test_a_transformer_gives_the_same_through_onednn(monkeypatch):
 def test_an_unusual_bias_is_added_as_it_is(monkeypatch, bias):
     monkeypatch.setattr(kernels, "_mkl_is_slow", lambda: True)
     inputs, weight = torch.randn(256, 512), torch.randn(512, 512)
-    with torch.no_grad(), kernels.fast_linear_layers(inputs.device):
+    with torch.no_grad(), kernels.fast_float32(224):
         found = F.linear(inputs, weight, bias)
     close(found, inputs @ weight.T + bias, 1e-3)
