@@ -40,5 +40,5 @@ def validated(kind: type[S], values: Mapping[str, Any], section: str = "") -> S:
         key = str(first["loc"][0]) if first["loc"] else ""
         given = f" cannot be {values[key]!r}" if key in values else ""
         reason = first["msg"].removeprefix("Value error, ")
-        subject = f"{prefix}{key}{given}: " if key else f"{section}: " if section else ""
-        raise InputError(f"{subject}{reason}.") from None
+        subject = f"{prefix}{key}{given}" if key else section
+        raise InputError(f"{subject}: {reason}." if subject else f"{reason}.") from None

@@ -46,11 +46,8 @@ def load_guide(given: str | nn.Module, beside: Runtime, precision: str) -> Guide
     A module must map the adapted model's own inputs to (n, width) features.
     """
     if isinstance(given, nn.Module):
-        name, encoder, preprocessing = (
-            backbones.CUSTOM,
-            backbones.copy_of(given),
-            beside.preprocessing,
-        )
+        encoder = backbones.copy_of(given)
+        name, preprocessing = backbones.CUSTOM, beside.preprocessing
     else:
         from_transformers = "/" in given and not given.startswith("hf-hub:")
         encoder, fields = (_from_transformers if from_transformers else _from_timm)(given)

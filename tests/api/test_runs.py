@@ -1,5 +1,4 @@
 import csv
-import json
 import shutil
 import tomllib
 
@@ -10,7 +9,7 @@ import torch
 from PIL import Image
 
 import sfda_engine
-from helpers import NAMES, changed, history, image_tree, weights
+from helpers import NAMES, changed, history, image_tree, summary, weights
 from sfda_engine import InputError
 from sfda_engine.testing import toy
 
@@ -32,9 +31,9 @@ def test_what_a_run_leaves(run, photos):
         *("predictions.csv", "report.html", "summary.json"),
     ]
     right = [row["label"] == row["path"].partition("/")[0] for row in rows(result)]
-    summary = json.loads((result.folder / "summary.json").read_text())
-    assert summary["accuracy_after"] == pytest.approx(100 * sum(right) / 48)
-    assert summary["seconds"]["adapt"] > 0
+    saved = summary(result.folder)
+    assert saved["accuracy_after"] == pytest.approx(100 * sum(right) / 48)
+    assert saved["seconds"]["adapt"] > 0
     assert list(rows(result)[0]) == ["path", "label", "confidence"]
 
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from helpers import NAMES, cli, image_tree
+from helpers import NAMES, cli, image_tree, summary
 from sfda_engine.cli.main import main
 
 
@@ -39,8 +39,8 @@ def test_the_demo_says_so_shows_its_plan_first_and_gains(call, tmp_path):
     assert order == sorted(order)
     assert "\x1b" not in progress
     assert "Verdict: adapted" in results
-    (summary,) = (json.loads(path.read_text()) for path in tmp_path.glob("runs/*/summary.json"))
-    assert summary["accuracy_after"] > summary["accuracy_before"] + 10
+    (saved,) = map(summary, (tmp_path / "runs").iterdir())
+    assert saved["accuracy_after"] > saved["accuracy_before"] + 10
 
 
 def test_train_adapt_predict_and_evaluate(call, tmp_path):
@@ -53,8 +53,7 @@ def test_train_adapt_predict_and_evaluate(call, tmp_path):
     assert (tmp_path / "p.csv").read_text() == (tmp_path / "r/predictions.csv").read_text()
     assert call("predict", "r", "new", "--probabilities")[1].startswith(f"path,{','.join(NAMES)}\n")
     scores = json.loads(call("evaluate", "r/model.safetensors", "new", "--json")[1])
-    summary = json.loads((tmp_path / "r/summary.json").read_text())
-    assert scores["accuracy"] == summary["accuracy_after"]
+    assert scores["accuracy"] == summary(tmp_path / "r")["accuracy_after"]
 
 
 @pytest.mark.parametrize(

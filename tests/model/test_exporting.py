@@ -58,12 +58,14 @@ class Intricate(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")
-@pytest.mark.parametrize("kind", [Mine, Intricate])
+@pytest.mark.parametrize(("kind", "precision"), [(Mine, "auto"), (Intricate, "float32")])
 @pytest.mark.parametrize("depth", ["head", 1, "all"])
-def test_a_users_module_is_left_alone_and_gets_its_weights_back(run, no_guard, depth, kind):
+def test_a_users_module_is_left_alone_and_gets_its_weights_back(
+    run, no_guard, depth, kind, precision
+):
     module = kind()
     before = copy.deepcopy(module.state_dict())
-    result = run(checkpoint=module, image_size=32, depth=depth, precision="float32")
+    result = run(checkpoint=module, image_size=32, depth=depth, precision=precision)
     assert not changed(before, module.state_dict())
     with pytest.raises(InputError, match="module="):
         sfda_engine.load_model(result.folder)
