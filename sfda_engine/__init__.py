@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from sfda_engine.benchmarking.runner import benchmark as benchmark
     from sfda_engine.errors import InputError as InputError
     from sfda_engine.errors import PluginError as PluginError
+    from sfda_engine.errors import TrainingError as TrainingError
     from sfda_engine.hookspecs import during as during
     from sfda_engine.hookspecs import hookimpl as hookimpl
     from sfda_engine.model.exporting import export as export
@@ -40,7 +41,7 @@ _EXPORTS = {
     "api.adaptation": ["adapt", "train_source"],
     "api.inference": ["evaluate", "predict"],
     "benchmarking.runner": ["benchmark"],
-    "errors": ["InputError", "PluginError"],
+    "errors": ["InputError", "PluginError", "TrainingError"],
     "hookspecs": ["during", "hookimpl"],
     "model.exporting": ["export"],
     "model.layers": ["Head", "Layer"],

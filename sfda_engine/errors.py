@@ -12,6 +12,10 @@ class PluginError(Exception):
     """A plugin broke a hook's contract. The message names the plugin and the hook."""
 
 
+class TrainingError(Exception):
+    """Training broke down, and left no model to keep."""
+
+
 def some(names: Iterable[object], most: int = 5) -> str:
     """The first few of `names`, for a message."""
     shown = [str(name) for name in names]

@@ -28,6 +28,8 @@ hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
 
 SOURCE, ADAPT, MAIN = "source", "adapt", "main"
+STAGE_FLAGS = ("epochs", "batch_size", "learning_rate")
+"""The settings of the main stage that have options of their own."""
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -104,6 +106,14 @@ class Hooks(Protocol):
     @hookspec
     def after_step(self, step: Step) -> None:
         """Look at a step once all its phases are done. Gradients are off."""
+
+    @hookspec
+    def finish_stage(self, context: Context, labels: PseudoLabels) -> None:
+        """Change the weights of `context.network` once more, after the stage's last step.
+
+        The last eval pass follows, so the guard and the run's figures see the change. `labels`
+        are the last epoch's. Gradients are off, and the network is in eval mode.
+        """
 
     @hookspec
     def after_epoch(self, context: Context) -> Mapping[str, float] | None:

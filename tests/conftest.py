@@ -9,7 +9,6 @@ from hypothesis import settings
 import sfda_engine
 from sfda_engine.testing import toy
 from sfda_engine.testing.conformance import Bench
-from sfda_engine.training import guard
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -58,26 +57,31 @@ def stripes(tmp_path_factory):
 
 
 @pytest.fixture
-def run(stripes, tmp_path):
+def run_defaults(stripes):
+    data = {"checkpoint": stripes / "model", "target": stripes / "target.npz"}
+    return data | {"plugin": "shot", "epochs": 2, "quiet": True, "report": False, "device": "cpu"}
+
+
+@pytest.fixture
+def run(run_defaults, tmp_path):
     """`adapt` on the stripes, briefly. Options override its own."""
     numbers = iter(range(1000))
 
     def run(**options):
-        defaults = {"checkpoint": stripes / "model", "target": stripes / "target.npz"}
-        defaults |= {"plugin": "shot", "epochs": 2, "quiet": True, "report": False, "device": "cpu"}
-        return sfda_engine.adapt(**{"out": tmp_path / f"run{next(numbers)}", **defaults, **options})
+        out = tmp_path / f"run{next(numbers)}"
+        return sfda_engine.adapt(**{"out": out, **run_defaults, **options})
 
     return run
 
 
 @pytest.fixture
-def no_guard(monkeypatch):
+def no_guard(run_defaults):
     """For tests of mechanics: on toy data, the guard may rightly undo what they compare."""
-    monkeypatch.setattr(guard, "judge", lambda *_: guard.Health({}))
+    run_defaults["guard"] = "off"
 
 
 @pytest.fixture
-def bench(tmp_path, no_guard):
+def bench(tmp_path):
     """Short runs of some plugins, given just what they need."""
     numbers = iter(range(1000))
 

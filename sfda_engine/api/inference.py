@@ -20,6 +20,7 @@ from sfda_engine.model.storage import check_output, load_model
 from sfda_engine.progress import Reporter
 from sfda_engine.results.predictions import Predictions
 from sfda_engine.results.scores import accuracy, class_accuracies, mean_class_accuracy
+from sfda_engine.results.verdict import chance_warning
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,18 @@ def evaluate(
             f"{listed.origin} has no labels among the model's classes ({some(loaded.classes)}). "
             "Give a folder with a sub-folder a class, or a list of `path label` lines."
         )
-    predictions, rows, labels = _predict(loaded, listed, False, device, Reporter(quiet))
+    reporter = Reporter(quiet)
+    predictions, rows, labels = _predict(loaded, listed, False, device, reporter)
     truth = truth[rows]
-    per_class = class_accuracies(labels, truth)
+    per_class, score = class_accuracies(labels, truth), accuracy(labels, truth)
+    count = int((truth >= 0).sum())
+    if score is not None and (warning := chance_warning(score, count, len(loaded.classes))):
+        reporter.say(warning, "yellow")
     return Evaluation(
-        accuracy(labels, truth),
+        score,
         mean_class_accuracy(labels, truth),
         {loaded.labels[index]: value for index, value in per_class.items()},
-        int((truth >= 0).sum()),
+        count,
         predictions.skipped,
     )
 

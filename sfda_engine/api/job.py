@@ -31,6 +31,7 @@ from sfda_engine.results.recorder import Findings, Recorder
 from sfda_engine.results.tables import plan_table
 from sfda_engine.training.budget import Budget
 from sfda_engine.training.estimate import Costs, seconds_per_image
+from sfda_engine.training.guard import Guard
 from sfda_engine.training.loop import Trainer
 from sfda_engine.training.passes import Passes
 from sfda_engine.training.sampling import seed_everything
@@ -148,7 +149,7 @@ class Job:
 
     def train(self, loaded: Loaded, folder: RunFolder, deadline: float = math.inf) -> Findings:
         send, composition = self._passes.runtime.send, self._recipe.composition
-        loggers = composition.hooks("log")
+        config, loggers = self._options.config, composition.hooks("log")
         recorder = Recorder(
             folder, self.model, self._passes, loaded.scored, self._setup, self._reporter, loggers
         )
@@ -158,8 +159,9 @@ class Job:
             setup=self._setup,
             passes=self._passes,
             domains=loaded.domains,
-            seed=self._options.config.seed,
+            seed=config.seed,
             budget=Budget(self._costs, deadline),
+            guard=Guard(self._recipe.guard_settings, config.guard == "on", self._passes),
             observer=recorder,
             reporter=self._reporter,
             given_prior=None if self._prior is None else send(self._prior),

@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field
 from sfda_engine.api.presets import DEMO, PRESETS
 from sfda_engine.errors import InputError, unknown
 from sfda_engine.files import read_text
+from sfda_engine.hookspecs import STAGE_FLAGS
 from sfda_engine.plugin.selection import Selection, needs, select, split_choice
 from sfda_engine.settings import Settings, checked_depth, validated
 
@@ -24,7 +25,6 @@ IMAGE_OPTIONS = ("image_size", "mean", "std", "crop", "resize", "interpolation",
 _SETS = ("source", "target", "labeled_target", "eval", "source_validation")
 _DATA = (*_SETS, "checkpoint", "source_predictions")
 _PATHS = (*_DATA, "data_root", "classes", "class_prior", "guide")
-_STAGE_FLAGS = ("epochs", "batch_size", "learning_rate")
 _OBJECT = "<Python object"
 _DURATION, _UNITS = r"(\d+(?:\.\d+)?)(h|min|m|s)", {"h": 3600, "m": 60, "s": 1}
 
@@ -39,6 +39,10 @@ def _numbers(value: object) -> object:
 
 def _any_depth(value: object) -> object:
     return value if value == "auto" else checked_depth(value)
+
+
+def _switch(value: object) -> object:
+    return ("on" if value else "off") if isinstance(value, bool) else value
 
 
 def _seconds(value: object) -> object:
@@ -81,6 +85,7 @@ class Config(Settings):
     depth: Annotated[Literal["auto", "head", "all"] | int, BeforeValidator(_any_depth)] = "all"
     guide: str | None = None
     class_prior: str = "auto"
+    guard: Annotated[Literal["on", "off"], BeforeValidator(_switch)] = "on"
     budget: Annotated[float, BeforeValidator(_seconds), Field(gt=0)] | None = None
     seed: int = 0
     device: str = "auto"
@@ -202,7 +207,7 @@ def _flatten(
             flat[name] = [_located_plugin(os.fspath(each), folder) for each in _listed(value)]
         elif name == "class_prior" and value in ("auto", "uniform"):
             flat[name] = value
-        elif name in _STAGE_FLAGS:
+        elif name in STAGE_FLAGS:
             flat[f"{main_stage}.{name}"] = value
         elif name not in _PATHS or (name == "classes" and isinstance(value, list | tuple)):
             flat[name] = value

@@ -1,13 +1,18 @@
 """A run's plugins and stages, with the user's settings applied and checked."""
 
+from typing import cast
+
 from sfda_engine.api.options import Options, Sections
 from sfda_engine.errors import InputError, some, unknown
 from sfda_engine.hookspecs import SOURCE
 from sfda_engine.plugin.composition import Composition
 from sfda_engine.settings import validated
+from sfda_engine.training.health import GuardSettings
 from sfda_engine.training.planning import Planned, plan_stages
 from sfda_engine.training.source import SourceTraining
 from sfda_engine.training.stage import Recipe, Setup
+
+GUARD = "guard"
 
 
 class RunRecipe:
@@ -16,12 +21,19 @@ class RunRecipe:
     def __init__(self, options: Options) -> None:
         self._options = options
         self._kinds = {each.name: each.manifest.settings for each in options.selections}
+        if GUARD in self._kinds:
+            raise InputError(f"the plugin name {GUARD} is taken. Rename that plugin.")
+        self._kinds |= {GUARD: GuardSettings} if options.selections else {}
         self._settings = {
             name: validated(kind, self._section(name, of_stage=False), name)
             for name, kind in self._kinds.items()
         }
         self.composition = Composition(options.selections, self._settings)
         self.composition.add(SOURCE, SourceTraining())
+
+    @property
+    def guard_settings(self) -> GuardSettings:
+        return cast(GuardSettings, self._settings.get(GUARD, GuardSettings()))
 
     def _section(self, name: str, of_stage: bool) -> dict:
         own = self._kinds[name].model_fields if name in self._kinds else {}

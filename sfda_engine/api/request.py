@@ -118,5 +118,7 @@ def _check_source_training(config: Config) -> None:
     for name in _ADAPTATION_ONLY:
         if getattr(config, name):
             raise InputError(f"train-source takes no {name}. Use `sfda-engine run` to adapt.")
+    if config.guard == "off":
+        raise InputError("train-source has no guard to turn off. Use `sfda-engine run` to adapt.")
     if len(config.source) > 1 or not (config.source or config.is_demo):
         raise InputError("train-source takes one --source.")

@@ -8,7 +8,7 @@ import sys
 import typer
 
 from sfda_engine.cli import models, plugins, research, runs
-from sfda_engine.errors import InputError, PluginError
+from sfda_engine.errors import InputError, PluginError, TrainingError
 
 app = typer.Typer(
     help="Adapt a trained image classifier to a new domain from unlabelled images.",
@@ -38,6 +38,6 @@ def main() -> None:
     atexit.register(gc.freeze)
     try:
         app(prog_name="sfda-engine")
-    except (InputError, PluginError, OSError) as error:
+    except (InputError, PluginError, TrainingError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -68,9 +68,10 @@ def export(
     format: Annotated[str, option(None, "What to write.", metavar="state-dict|onnx")],
     out: Annotated[Path, option(None, "The file to write: .pt, .safetensors or .onnx.")],
     overwrite: o.Overwrite = False,
+    force: Annotated[bool, option(None, "Export a run whose verdict is worse.", "--force")] = False,
 ) -> None:
     """Write a saved model in a form that your serving code loads."""
-    sfda_engine.export(model, format=format, out=out, overwrite=overwrite)
+    sfda_engine.export(model, format=format, out=out, overwrite=overwrite, force=force)
     from sfda_engine.model.storage import serving_notes
 
     typer.echo(f"Wrote {out}. {serving_notes(model)}", err=True)

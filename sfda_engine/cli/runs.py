@@ -61,6 +61,10 @@ def run(
     depth: o.Depth = None,
     guide: o.Guide = None,
     class_prior: o.ClassPrior = None,
+    guard: Annotated[
+        str | None,
+        option(RECIPE, "Off: watch and log, but never stop or fall back.", metavar="on|off"),
+    ] = None,
     budget: o.Budget = None,
     seed: o.Seed = None,
     device: o.Device = None,

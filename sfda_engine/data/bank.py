@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sfda_engine import ranks
-from sfda_engine.data import feature_cache
+from sfda_engine.data import blank, feature_cache
 from sfda_engine.data.decoding import Chunk, attempt, decode, report_skipped, scan
 from sfda_engine.data.images import Images
 from sfda_engine.data.pixel_store import PixelStore
@@ -38,6 +38,7 @@ class Bank:
         self.preprocessing = preprocessing
         self.skipped: dict[int, str] = {}
         self._reporter = reporter
+        self.contrasts = torch.zeros(len(images))
         self._digests: Tensor | None = None
         self._store: PixelStore | None = None
         self._features: tuple[str, Tensor] | None = None
@@ -94,6 +95,7 @@ class Bank:
         )
         if all(ranks.gathered([good])) and entry:
             self._record(entry.digests, entry.skipped)
+            self.contrasts = entry.contrasts
             return entry.features
         features = None
         for chunk in self._stored() if self._store else self._decode():
@@ -103,7 +105,8 @@ class Bank:
             features[chunk.rows] = encoded
         assert features is not None
         if key:
-            feature_cache.save(key, feature_cache.Entry(features, self.digests, self.skipped))
+            entry = feature_cache.Entry(features, self.digests, self.contrasts, self.skipped)
+            feature_cache.save(key, entry)
         return features
 
     def _stored(self) -> Iterator[Chunk]:
@@ -119,6 +122,7 @@ class Bank:
         for chunk in scan(self.images, self.preprocessing, skipped, self._reporter):
             hashes = b"".join(hashlib.sha256(image).digest()[:8] for image in chunk.pixels.numpy())
             digests[chunk.rows] = torch.frombuffer(bytearray(hashes), dtype=torch.long)
+            self.contrasts[chunk.rows] = blank.contrasts(chunk.pixels)
             yield chunk
         self._record(digests, skipped)
 
@@ -144,6 +148,10 @@ class Domain:
     def subset(self, chosen: Tensor) -> "Domain":
         labels = None if self.labels is None else self.labels[chosen]
         return Domain(self.bank, self.rows[chosen], labels)
+
+    def blank(self) -> Tensor:
+        """(n,) which images show next to nothing."""
+        return blank.are_blank(self.bank.contrasts[self.rows])
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.bank.digests[self.rows].numpy().tobytes())

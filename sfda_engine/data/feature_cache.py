@@ -14,15 +14,17 @@ from torch import Tensor
 from sfda_engine.files import cache_folder, write_atomically
 
 CAP_BYTES = 2 * 2**30
-_VERSION = "1"  # Raise it when decoding changes any pixel.
+_VERSION = "2"  # Raise it when decoding changes any pixel, or an entry its fields.
+_TENSORS = ("features", "digests", "contrasts")
 
 
 @dataclass(frozen=True)
 class Entry:
-    """(n, width) features, (n,) digests of the pixels, and the rows that were unreadable."""
+    """(n, width) features, (n,) digests and contrasts of the pixels, and the unreadable rows."""
 
     features: Tensor
     digests: Tensor
+    contrasts: Tensor
     skipped: dict[int, str]
 
 
@@ -42,7 +44,7 @@ def load(key: tuple[str, ...]) -> Entry | None:
         path = _path(key)
         with safe_open(path, "pt") as file:
             skipped = dict(json.loads(file.metadata()["skipped"]))
-            entry = Entry(file.get_tensor("features"), file.get_tensor("digests"), skipped)
+            entry = Entry(skipped=skipped, **{name: file.get_tensor(name) for name in _TENSORS})
         os.utime(path)
     except (OSError, SafetensorError):
         return None
@@ -53,7 +55,7 @@ def save(key: tuple[str, ...], entry: Entry) -> None:
     """Keep an entry, dropping the least recently used. A cache that fails stops no run."""
     if entry.features.nbytes > CAP_BYTES // 4:
         return
-    tensors = {"features": entry.features, "digests": entry.digests}
+    tensors = {name: getattr(entry, name) for name in _TENSORS}
     metadata = {"skipped": json.dumps(list(entry.skipped.items()))}
     with contextlib.suppress(OSError):
         write_atomically(_path(key), safetensors.torch.save(tensors, metadata))

@@ -1,43 +1,71 @@
 """Maths that methods share: tensors in, tensors out. Part of the public API."""
 
 from sfda_engine.functional.clustering import centroid_labels, centroids, with_bias_unit
-from sfda_engine.functional.graph import graph_embedding, propagated, rebalanced, typical_class_size
+from sfda_engine.functional.graph import (
+    distinct_neighbours,
+    graph_embedding,
+    graph_rows,
+    propagated,
+    rebalanced,
+    softened,
+    typical_class_size,
+)
 from sfda_engine.functional.information import (
     class_shares,
     diversity_loss,
     entropy,
     even_shares,
     evenness,
+    information_before_and_after,
     information_maximization,
+    inverse_temperature,
     sureness,
     unknown_threshold,
+    vanished_classes,
     weighted_mean,
 )
-from sfda_engine.functional.neighbours import nearest_neighbours, nearest_rows, neighbour_agreement
-from sfda_engine.functional.priors import estimated_prior, is_narrow
+from sfda_engine.functional.neighbours import (
+    first_duplicates,
+    group_means,
+    nearest_neighbours,
+    nearest_rows,
+    neighbour_agreement,
+    neighbour_consistency,
+)
+from sfda_engine.functional.priors import centred_evenness, estimated_prior, is_narrow
 from sfda_engine.functional.updates import sgd_step
 
 __all__ = [
+    "centred_evenness",
     "centroid_labels",
     "centroids",
     "class_shares",
+    "distinct_neighbours",
     "diversity_loss",
     "entropy",
     "estimated_prior",
     "even_shares",
     "evenness",
+    "first_duplicates",
     "graph_embedding",
+    "graph_rows",
+    "group_means",
+    "information_before_and_after",
     "information_maximization",
+    "inverse_temperature",
     "is_narrow",
     "nearest_neighbours",
     "nearest_rows",
     "neighbour_agreement",
+    "neighbour_consistency",
     "propagated",
     "rebalanced",
     "sgd_step",
+    "softened",
     "sureness",
     "typical_class_size",
     "unknown_threshold",
+    "vanished_classes",
     "weighted_mean",
     "with_bias_unit",
 ]

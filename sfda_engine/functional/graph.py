@@ -4,15 +4,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from sfda_engine.functional.information import class_shares, even_shares, evenness, sureness
-from sfda_engine.functional.neighbours import nearest_neighbours, nearest_rows
+from sfda_engine.functional.information import even_shares, scale_to_sureness
+from sfda_engine.functional.neighbours import first_duplicates, nearest_neighbours
 
 _GRAPH_ROWS, _GRAPH_ROWS_PER_CLASS = 8192, 24
+"""A graph costs the square of its rows. More than this many add time and little accuracy."""
 _ONE_WAY_WEIGHT = 0.25
-_SOURCE_WEIGHT = 0.3
-_GENTLE, _FIRM = 0.3, 0.7
-_EVEN_ENOUGH = 0.89
-_SUREST = 0.4
+"""Of an edge that only one end chose: such edges cross between classes far more often."""
+_SIMILARITY_POWER = 3
+"""An edge weighs its cosine to this power, as in Iscen et al. (2019)."""
+_WHITENING_FLOOR = 1e-3
+"""Of the largest singular value. It keeps empty directions from being blown up."""
 
 
 def graph_rows(classes: int) -> int:
@@ -20,7 +22,7 @@ def graph_rows(classes: int) -> int:
     return max(_GRAPH_ROWS, _GRAPH_ROWS_PER_CLASS * classes)
 
 
-def graph_embedding(features: Tensor, width: int = 128) -> Tensor:
+def graph_embedding(features: Tensor, width: int = 256) -> Tensor:
     """(n, any) features as (n, ≤ width) unit vectors whose cosines make a cleaner graph.
 
     A square root and half-whitened principal components keep a few strong directions, such as
@@ -33,15 +35,25 @@ def graph_embedding(features: Tensor, width: int = 128) -> Tensor:
     sample = rooted(features[:_GRAPH_ROWS])
     mean = sample.mean(dim=0)
     _, scales, axes = torch.svd_lowrank(sample - mean, min(2 * width, *sample.shape), niter=3)
-    axes = (axes * (scales + 1e-3 * scales[0] + 1e-12).rsqrt())[:, :width]
+    axes = (axes * (scales + _WHITENING_FLOOR * scales[0] + 1e-12).rsqrt())[:, :width]
     return torch.cat([F.normalize((rooted(b) - mean) @ axes) for b in features.split(_GRAPH_ROWS)])
 
 
-def rebalanced(probabilities: Tensor, prior: Tensor, strength: float) -> Tensor:
-    """(n, classes) rescaled class by class towards (classes,) shares: not at all at a strength
+def distinct_neighbours(features: Tensor, count: int = 5) -> tuple[Tensor, Tensor]:
+    """(m,) rows of (n, width) features, one for each group of near-duplicates, and the (m, count)
+    nearest of each, as positions among those. A copy's neighbours would be its own copies."""
+    units = graph_embedding(features[:_GRAPH_ROWS])
+    rows = first_duplicates(units).unique()
+    return rows, nearest_neighbours(units[rows], count)
+
+
+def rebalanced(
+    probabilities: Tensor, prior: Tensor, strength: float, iterations: int = 15
+) -> Tensor:
+    """(n, classes) rescaled class by class towards a (classes,) prior: not at all at a strength
     of 0, and all the way at 1. These are Sinkhorn's iterations with a soft constraint."""
     scales = torch.ones_like(prior)
-    for _ in range(15):
+    for _ in range(iterations):
         shares = scales * ((probabilities @ scales + 1e-30).reciprocal() @ probabilities)
         scales = (scales * prior / (shares / len(probabilities) + 1e-9)) ** strength
     return F.normalize(probabilities * scales, p=1, dim=1, eps=1e-30)
@@ -52,46 +64,54 @@ def typical_class_size(labels: Tensor) -> float:
     return float(labels.bincount().square().sum()) / len(labels)
 
 
+def softened(logits: Tensor, confidence: float = 0.5) -> Tensor:
+    """(n, classes) probabilities, at most this confident on a scale from chance (0) to 1."""
+    scale = scale_to_sureness(logits[:_GRAPH_ROWS], confidence)
+    return (min(scale, 1) * logits).softmax(dim=1)
+
+
 def propagated(
-    units: Tensor, probabilities: Tensor, prior: Tensor | None = None, neighbours: int = 10
+    units: Tensor,
+    probabilities: Tensor,
+    prior: Tensor | None = None,
+    neighbours: int = 10,
+    *,
+    strength: float = 0.2,
+    model_weight: float = 0.5,
+    rounds: int = 5,
+    alpha: float = 0.92,
+    steps: int = 15,
 ) -> Tensor:
     """(n, classes) probabilities, made smooth over the graph of (n, width) unit vectors.
 
-    With known (classes,) shares as `prior`, labels are pulled firmly towards them. Without, the
-    pull towards even shares is gentle, so that a class with no cluster fades. A second pass
-    then pulls gently towards the shares found, or firmly towards even ones if they nearly are.
+    Each round diffuses the labels (Zhou et al., 2004), squares them, mixes the model's own back
+    in, and rebalances them. Time grows with n², so see `graph_rows`.
 
-    The rows must be in random order: in a large set only the first form the graph, and the
-    others follow their nearest among those, so that time grows in step with n.
+    Args:
+        prior: The (classes,) distribution to pull towards; even by default.
+        neighbours: The most for a row. Where classes are small, half a class.
+        strength: Of that pull. Under a weak one, a class with no cluster of its own fades.
+        model_weight: The exponent of the model's probabilities in each round.
+        rounds: More of them let large classes swallow small ones.
+        alpha: The share of a row's label that each of the diffusion's `steps` takes from others.
     """
-    classes, probabilities = probabilities.shape[1], _softened(probabilities)
-    count = graph_rows(classes)
-    start = probabilities[:count]
-    neighbours = min(neighbours, max(2, round(typical_class_size(start.argmax(dim=1)) / 2)))
-    graph = _Graph(units[:count], neighbours)
-    even = even_shares(classes, start.device).to(start.dtype)
+    if len(units) == 1:
+        return probabilities
     if prior is None:
-        smooth = _settle(graph, start, even, _GENTLE, reach=neighbours, rounds=10)
-        if evenness(class_shares(smooth.argmax(dim=1), classes)) >= _EVEN_ENOUGH:
-            prior = even
-        else:
-            shares = F.normalize(smooth.mean(dim=0) + 1e-3, p=1, dim=0)
-            smooth = _settle(graph, start, shares, _GENTLE, reach=neighbours, rounds=10)
-    if prior is not None:
-        smooth = _settle(graph, start, prior, _FIRM, reach=2 * neighbours, rounds=5)
-    if len(units) <= count:
-        return smooth
-    nearest = nearest_rows(units[count:], units[:count], neighbours)
-    rest = _fused(F.embedding_bag(nearest, smooth), probabilities[count:])
-    return torch.cat([smooth, rest])
-
-
-def _softened(probabilities: Tensor) -> Tensor:
-    """An overconfident model would outvote the graph, so its temperature is raised."""
-    logits, temperature = probabilities.clamp_min(1e-30).log(), 1.0
-    while sureness((logits[:_GRAPH_ROWS] / temperature).softmax(dim=1)) > _SUREST:
-        temperature *= 1.2
-    return (logits / temperature).softmax(dim=1)
+        prior = even_shares(probabilities.shape[1], units.device).to(probabilities.dtype)
+    # An overconfident model would outvote the graph.
+    start = softened(probabilities.clamp_min(1e-30).log())
+    half_a_class = round(typical_class_size(start.argmax(dim=1)) / 2)
+    graph = _Graph(units, min(neighbours, max(2, half_a_class)))
+    from_model = model_weight * start.clamp_min(1e-30).log()
+    labels = rebalanced(start, prior, strength)
+    for _ in range(rounds):
+        diffused = labels
+        for _ in range(steps):
+            diffused = graph.spread(diffused).lerp_(labels, 1 - alpha)
+        from_graph = 2 * F.normalize(diffused, p=1, dim=1).clamp_min(1e-6).log()
+        labels = rebalanced((from_graph + from_model).softmax(dim=1), prior, strength)
+    return labels
 
 
 class _Graph:
@@ -101,7 +121,8 @@ class _Graph:
         nearest = nearest_neighbours(units, neighbours)
         rows = torch.arange(len(units), device=units.device)[:, None].expand_as(nearest)
         mutual = (nearest[nearest] == rows[:, :, None]).any(dim=2)
-        weights = (units[nearest] @ units[:, :, None])[:, :, 0].clamp_min(1e-3) ** 3
+        cosines = (units[nearest] @ units[:, :, None])[:, :, 0]
+        weights = cosines.clamp_min(1e-3) ** _SIMILARITY_POWER
         # Every edge is listed from both ends, so a mutual one is there twice.
         weights = (weights * torch.where(mutual, 0.5, _ONE_WAY_WEIGHT)).flatten().repeat(2)
         starts, order = torch.cat([rows, nearest]).flatten().sort(stable=True)
@@ -114,21 +135,3 @@ class _Graph:
         return F.embedding_bag(
             self._ends, values, self._offsets, mode="sum", per_sample_weights=self._weights
         )
-
-
-def _settle(
-    graph: _Graph, start: Tensor, prior: Tensor, strength: float, reach: int, rounds: int
-) -> Tensor:
-    """Each round diffuses the labels about `reach` edges far, then sharpens and rebalances."""
-    labels = rebalanced(start, prior, strength)
-    for _ in range(rounds):
-        diffused = labels
-        for _ in range(20):
-            diffused = graph.spread(diffused).lerp_(labels, 1 / max(reach, 2))
-        labels = rebalanced(_fused(diffused, start), prior, strength)
-    return labels
-
-
-def _fused(from_graph: Tensor, from_model: Tensor) -> Tensor:
-    evidence = 2 * F.normalize(from_graph, p=1, dim=1).clamp_min(1e-6).log()
-    return (evidence + _SOURCE_WEIGHT * from_model.clamp_min(1e-30).log()).softmax(dim=1)

@@ -40,6 +40,30 @@ def nearest_rows(queries: Tensor, units: Tensor, count: int, own: Tensor | None 
     return torch.cat(found)
 
 
+def first_duplicates(units: Tensor, similarity: float = 0.85) -> Tensor:
+    """(n,) for each row of `graph_embedding`, the first that is a near-duplicate of it, or itself.
+
+    Frames of one burst mostly pass the default cosine, and different objects hardly ever.
+    """
+    size = max(1, _SIMILARITIES_PER_BLOCK // len(units))
+    return torch.cat([(rows @ units.T > similarity).byte().argmax(1) for rows in units.split(size)])
+
+
+def group_means(values: Tensor, groups: Tensor) -> Tensor:
+    """(groups, width) the mean of (n, width) values within each of (n,) groups."""
+    sizes = groups.bincount()
+    sums = values.new_zeros(len(sizes), values.shape[1]).index_add_(0, groups, values)
+    return sums / sizes[:, None]
+
+
 def neighbour_agreement(labels: Tensor, neighbours: Tensor) -> float:
-    """The share of (n, count) neighbours that have their row's label, of (n,)."""
+    """The share of (n, count) neighbours that have their row's label, of (n,); 1 with none."""
+    if not neighbours.numel():
+        return 1.0
     return float((labels[neighbours] == labels[:, None]).float().mean())
+
+
+def neighbour_consistency(labels: Tensor, neighbours: Tensor) -> float:
+    """That agreement beyond chance: Cohen's kappa. It is 0 for labels of a single class."""
+    by_chance = 1 - float(labels.bincount().square().sum()) / len(labels) ** 2
+    return 1 - (1 - neighbour_agreement(labels, neighbours)) / by_chance if by_chance else 0.0

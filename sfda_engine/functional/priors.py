@@ -7,8 +7,16 @@ from sfda_engine.functional.graph import graph_embedding, graph_rows, propagated
 from sfda_engine.functional.information import class_shares, even_shares, evenness, sureness
 
 _NARROW_BELOW = 0.45
-_SURE_FROM = 0.3
+"""Of its confidence, what a single class's predictions keep once their mean is taken away."""
+_CONFIDENT_FROM = 0.3
+"""A model less confident than this is not taken to have seen a single class."""
 _UNIFORM_FROM = 0.78
+"""Published methods do best with an even prior until the predictions are less even than this."""
+
+
+def centred_evenness(logits: Tensor) -> float:
+    """How evenly (n, classes) logits fall once their mean, which a shift biases, is taken away."""
+    return evenness(class_shares((logits - logits.mean(dim=0)).argmax(dim=1), logits.shape[1]))
 
 
 def is_narrow(logits: Tensor) -> bool:
@@ -18,7 +26,7 @@ def is_narrow(logits: Tensor) -> bool:
     logit tells them apart: under a shift the images still differ by class, and stay sure.
     """
     raw, centred = (sureness(x.softmax(dim=1)) for x in (logits, logits - logits.mean(dim=0)))
-    return raw >= _SURE_FROM and centred < _NARROW_BELOW * raw
+    return raw >= _CONFIDENT_FROM and centred < _NARROW_BELOW * raw
 
 
 def estimated_prior(features: Tensor, logits: Tensor) -> Tensor:
@@ -27,9 +35,7 @@ def estimated_prior(features: Tensor, logits: Tensor) -> Tensor:
     classes = logits.shape[1]
     if is_narrow(logits):
         return class_shares(logits.argmax(dim=1), classes)
-    # A shift biases every image towards the same classes, and centring removes that.
-    centred = logits - logits.mean(dim=0)
-    if evenness(class_shares(centred.argmax(dim=1), classes)) >= _UNIFORM_FROM:
+    if centred_evenness(logits) >= _UNIFORM_FROM:
         return even_shares(classes, logits.device)
     features, logits = (each[: graph_rows(classes)] for each in (features, logits))
     smooth = propagated(graph_embedding(features), logits.softmax(dim=1))

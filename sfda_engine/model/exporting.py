@@ -18,11 +18,13 @@ from sfda_engine.files import write_atomically
 from sfda_engine.model.backbones import classifier_path
 from sfda_engine.model.network import Model, Network
 from sfda_engine.model.storage import (
+    WORSE,
     architectures,
     check_output,
     describe,
     load_model,
     plain_tensors,
+    read_metadata,
     read_model_file,
 )
 
@@ -35,11 +37,20 @@ def export(
     format: str,
     out: str | os.PathLike[str],
     overwrite: bool = False,
+    force: bool = False,
     module: nn.Module | None = None,
 ) -> Path:
-    """Write a run's model to `out`, as `state-dict` or `onnx`. `module` is `load_model`'s."""
+    """Write a run's model to `out`, as `state-dict` or `onnx`. `module` is `load_model`'s.
+
+    A run whose verdict is `worse` is refused without `force`.
+    """
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
+    if not force and read_metadata(model).get("verdict") == WORSE:
+        raise InputError(
+            f"the given labels show that {model} is worse than the model that it started from. "
+            "Keep that one, or add --force to export this one all the same."
+        )
     out = Path(out)
     if format == "onnx":
         check_output(out, overwrite)

@@ -16,6 +16,8 @@ from sfda_engine.model.network import Architecture, Model, Network
 
 MODEL_FILE = "model.safetensors"
 FORMAT, FORMAT_VERSION = "sfda-engine model", 1
+WORSE = "worse"
+"""The verdict on a model that given labels showed to be worse than its source."""
 
 
 def plain_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -31,11 +33,13 @@ def describe(model: Model) -> dict[str, str]:
     }
 
 
-def save_model(model: Model, path: Path) -> None:
+def save_model(model: Model, path: Path, verdict: str = "") -> None:
+    """The run's verdict goes into the file, so that it stays with a copy of it."""
     metadata = {
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),
         "architecture": json.dumps([net.architecture.model_dump() for net in model.networks]),
+        "verdict": verdict,
         **describe(model),
     }
     write_atomically(path, safetensors.torch.save(plain_tensors(model.members), metadata))
@@ -82,6 +86,10 @@ def load_model(path: str | os.PathLike[str], module: nn.Module | None = None) ->
 
 
 def read_model_file(given: str | os.PathLike[str]) -> tuple[dict[str, str], dict[str, Tensor]]:
+    return read_metadata(given), safetensors.torch.load_file(model_file(given))
+
+
+def read_metadata(given: str | os.PathLike[str]) -> dict[str, str]:
     path = model_file(given)
     if not path.exists():
         unfinished = (path.parent / "config.toml").exists()
@@ -96,7 +104,7 @@ def read_model_file(given: str | os.PathLike[str]) -> tuple[dict[str, str], dict
         metadata = file.metadata()
     if int(metadata["format_version"]) > FORMAT_VERSION:
         raise InputError(f"{path} was saved by a newer sfda-engine. Upgrade to open it.")
-    return metadata, safetensors.torch.load_file(path)
+    return metadata
 
 
 def architectures(metadata: dict[str, str]) -> list[Architecture]:
@@ -119,8 +127,7 @@ def _backbone(architecture: Architecture, module: nn.Module | None) -> nn.Module
 
 def serving_notes(path: str | os.PathLike[str]) -> str:
     """What serving code must know that exported weights do not say."""
-    with safe_open(model_file(path), "pt") as file:
-        metadata = file.metadata()
+    metadata = read_metadata(path)
     notes = f"It takes {Preprocessing.model_validate_json(metadata['preprocessing']).describe()}."
     if (threshold := json.loads(metadata["unknown_threshold"])) is not None:
         notes += f" An image is unknown if the entropy of its softmax is above {threshold:.4f}."

@@ -17,6 +17,7 @@ from sfda_engine.results.predictions import Predictions
 from sfda_engine.results.recorder import Findings, threshold_for, write_metrics
 from sfda_engine.results.report import write_report
 from sfda_engine.results.summary import Result
+from sfda_engine.results.verdict import reviewed
 
 _LIBRARIES = ("sfda-engine", "torch", "torchvision", "timm", "pillow")
 
@@ -40,16 +41,19 @@ class Conclusion:
         seconds: Mapping[str, float],
     ) -> Result:
         model.unknown_threshold = threshold_for(found.after, self.open_set)
-        if self.scores_only:
-            kept = {"target": found.after["target"].softmax(dim=1).half()}
-            write_atomically(folder.probabilities, safetensors.torch.save(kept))
-        else:
-            save_model(model, folder.path / MODEL_FILE)
-        write_metrics(folder, found.history)
         before, after = (_decisions(each, self.open_set) for each in (found.before, found.after))
         result = _result(folder, found, sets, before, after, skipped, {**seconds, **found.seconds})
         result = replace(result, guide=self.guide)
         if target := sets.get("target"):
+            labels = before["target"].labels, after["target"].labels
+            result = reviewed(result, *labels, model.classes)
+        if self.scores_only:
+            kept = {"target": found.after["target"].softmax(dim=1).half()}
+            write_atomically(folder.probabilities, safetensors.torch.save(kept))
+        else:
+            save_model(model, folder.path / MODEL_FILE, result.verdict)
+        write_metrics(folder, found.history)
+        if target:
             _predictions(model, target, after["target"]).save(folder.path / "predictions.csv")
             if self.report and not self.scores_only:
                 write_report(result, found, model.labels, sets, before, after)

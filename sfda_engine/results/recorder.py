@@ -19,7 +19,7 @@ from sfda_engine.plugin.composition import Hook
 from sfda_engine.progress import Reporter
 from sfda_engine.results.folder import RunFolder
 from sfda_engine.results.scores import Scored, accuracy
-from sfda_engine.training import guard
+from sfda_engine.training import health
 from sfda_engine.training.loop import Trainer
 from sfda_engine.training.passes import Passes
 from sfda_engine.training.snapshots import Snapshots
@@ -125,7 +125,7 @@ class Recorder:
         figures = [
             f"{name} {x:.4g}"
             for name, x in shown.items()
-            if isinstance(x, float) and "/" not in name and name not in guard.FIGURES
+            if isinstance(x, float) and "/" not in name and name not in health.FIGURES
         ]
         self._reporter.say(
             f"{record['stage']} {record['epoch']}/{record['epochs']}: {', '.join(figures)}"
@@ -140,7 +140,7 @@ class Recorder:
 
     def findings(self, trainer: Trainer) -> Findings:
         found, target = self._found, trainer.target
-        found.verdict, found.reason = trainer.position.verdict()
+        found.verdict, found.reason = trainer.verdict()
         if found.verdict != "adapted":
             found.after = self._logits(target)
         if found.verdict == "kept_source" and trainer.given_logits is not None:

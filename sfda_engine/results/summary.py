@@ -23,7 +23,8 @@ class Result:
     """Accuracies are in percent, and None without labels.
 
     Attributes:
-        verdict: `adapted`, `stopped_early` or `kept_source`; `trained` after `train-source`.
+        verdict: `adapted`, `stopped_early` or `kept_source`; `worse` if given labels show a
+            loss; `trained` after `train-source`.
         guide: The outside encoder that helped, if one did.
         scored_on: `eval` if that set was given, or else `target`: what the accuracies are of.
         change: The paired change in accuracy, in points, with a 95% interval.

@@ -6,6 +6,7 @@ from rich import box
 from rich.console import Group
 from rich.table import Table
 
+from sfda_engine.model.storage import WORSE
 from sfda_engine.progress import Reporter, duration
 from sfda_engine.results.summary import Result
 from sfda_engine.training.planning import Planned
@@ -84,7 +85,7 @@ def show_result(result: Result, reporter: Reporter) -> None:
     for row in result_rows(result):
         table.add_row(*row)
     reporter.conclude(table)
-    style = "green" if result.verdict in ("adapted", "trained") else "yellow"
+    style = {"adapted": "green", "trained": "green", WORSE: "red"}.get(result.verdict, "yellow")
     reporter.conclude(f"Verdict: {result.verdict}. {result.reason}", style)
     if result.guide:
         reporter.conclude(f"The guide {result.guide} helped. The saved model does not need it.")

@@ -24,7 +24,6 @@ from sfda_engine.model.storage import MODEL_FILE
 from sfda_engine.plugin.selection import needs
 from sfda_engine.results.folder import RunFolder
 from sfda_engine.testing import learner, toy
-from sfda_engine.training import guard
 from sfda_engine.training.snapshots import Snapshots
 from sfda_engine.training.stage import Setup
 
@@ -50,10 +49,8 @@ def check_plugin(
         settings: As for `--set`.
         trains: False for a plugin that is meant to change no weight, such as a logger.
     """
-    # Toy data is no fair test of whether a method helps, so the guard must not undo its work.
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(guard, "judge", return_value=guard.Health({})),
         mock.patch.dict(os.environ, SFDA_CACHE=folder),
     ):
         bench = Bench(Path(folder), [os.fspath(plugin)], settings or {})
@@ -96,7 +93,8 @@ class Bench:
         images, labels = toy.stripes(_SIZE, seed=1, shifted=True)
         shuffled = np.random.default_rng(0).permutation(labels)
         self.shuffled_target = toy.save(folder / "shuffled.npz", images, shuffled)
-        common = {"device": "cpu", "quiet": True, "report": False}
+        # Toy data is no fair test of whether a method helps, so the guard must not undo its work.
+        common = {"device": "cpu", "quiet": True, "report": False, "guard": "off"}
         model = folder / MODEL_FILE
         model.write_bytes(_source_model())
         self.source_weights = _weights(folder)

@@ -9,9 +9,11 @@ from torch.nn import functional as F
 
 from sfda_engine.data.bank import Domain
 from sfda_engine.functional import entropy, unknown_threshold, weighted_mean
+from sfda_engine.model.modes import statistics_layers
 from sfda_engine.model.network import Network, Outputs
 from sfda_engine.plugin.composition import Hook
-from sfda_engine.training.optimizer import Parameter, trained_parameters
+from sfda_engine.training.class_prior import ClassPrior
+from sfda_engine.training.optimizer import Parameter, learning_statistics, trained_parameters
 from sfda_engine.training.passes import Passes
 from sfda_engine.training.stage import Role, Setup, Stage
 
@@ -48,8 +50,6 @@ class Context:
         target: The last eval pass over the whole target. Its rows are in random order, and are
             those that `Batch.rows` points to.
         modules: The stage's extra modules, once they are built.
-        class_prior: (classes,) how common each class is taken to be.
-        narrow: Whether the target is nearly one class. BatchNorm then keeps its statistics.
         guide: The (n, width) features that `--guide` gives the target.
         finished: The names of the stages that have run.
         say: Tells the user of a choice, now and in the run's `reason`.
@@ -61,12 +61,11 @@ class Context:
     epoch: int
     target: Outputs
     modules: Mapping[str, nn.Module]
-    class_prior: Tensor
-    narrow: bool
     guide: Tensor | None
     finished: Sequence[str]
     say: Callable[[str], None]
     affords: Callable[[Stage], bool]
+    _prior: ClassPrior
     _passes: Passes
     _domains: Mapping[str, Domain]
     _labelers: Sequence[Hook]
@@ -74,6 +73,21 @@ class Context:
     @property
     def network(self) -> Network:
         return self._passes.network
+
+    @property
+    def class_prior(self) -> Tensor:
+        """(classes,) how common each class is taken to be."""
+        return self._prior.read()
+
+    @property
+    def narrow(self) -> bool:
+        """Whether the target seems to be one class. BatchNorm then keeps its statistics."""
+        return self._prior.narrow
+
+    @property
+    def blank(self) -> Tensor:
+        """(n,) which of the target's images show next to nothing, beside the rest."""
+        return self._passes.runtime.send(self._domains["target"].blank())
 
     def parameters(self) -> list[Parameter]:
         """What this stage trains."""
@@ -92,11 +106,18 @@ class Context:
             raise ValueError(f"{role} has no labels")
         return self._passes.evaluate(domain), self._passes.runtime.send(domain.labels)
 
-    def with_own_statistics(self, count: int) -> Tensor:
-        """Logits of the first `count` target images, if BatchNorm normalised by their statistics.
-        The network does not change."""
-        target = self._domains["target"]
-        return self._passes.with_own_statistics(target.subset(torch.arange(len(target))[:count]))
+    def with_own_statistics(self, count: int | Tensor) -> Tensor:
+        """Logits of the first `count` target images, or of those rows, if the BatchNorm layers in
+        the stage's `batch_statistics` normalised by their statistics. The network does not change.
+        """
+        target, share = self._domains["target"], self.stage.batch_statistics
+        rows = count.cpu() if isinstance(count, Tensor) else torch.arange(len(target))[:count]
+        layers = (
+            statistics_layers(self.network)
+            if share is None
+            else learning_statistics(self.network, self.stage, share)
+        )
+        return self._passes.with_own_statistics(target.subset(rows), layers, keep=False)
 
     @torch.no_grad()
     def pseudo_labels(self) -> PseudoLabels:

@@ -1,119 +1,110 @@
-"""Watching adaptation, without labels, for a model that is falling apart.
+"""Watching adaptation without labels, and going back to sound weights if it goes wrong."""
 
-Two things hold in a healthy run, measured against the source model on a sample of the target.
-Images that looked alike to it go on sharing a label, and the half that it was surest of keep
-theirs. The less the source model made sense of the target, the more may change. And steps
-so large that they shake the weights must show a clear gain to be trusted.
-"""
+import copy
+from dataclasses import dataclass, field
+from typing import Any
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
-import torch
 from torch import Tensor
 
-from sfda_engine.functional import (
-    class_shares,
-    evenness,
-    nearest_neighbours,
-    neighbour_agreement,
-    sureness,
-)
 from sfda_engine.model.network import Outputs
-
-_SAMPLE = 2048
-_NEIGHBOURS = 5
-FIGURES = ("neighbour_consistency", "sure_labels_kept", "jolt")
-FIRST_STEPS = 5
-_MOST_DRIFT = {"nesterov": 0.04, "sgd": 0.04, "adam": 0.6}
-"""Over the first steps. The default rates cause under half of this; 100 times those, more."""
+from sfda_engine.training import health
+from sfda_engine.training.health import GuardSettings, Health, Reference, Supervision
+from sfda_engine.training.passes import Passes
 
 
-@dataclass(frozen=True)
-class Health:
-    """An `ailment` may pass, but such a model is never kept. A `collapse` ends the run."""
-
-    figures: dict[str, float]
-    ailment: str | None = None
-    collapse: str | None = None
+class Breakdown(Exception):
+    """Training cannot usefully go on."""
 
 
-def reference(source: Outputs) -> dict[str, Tensor]:
-    return {
-        "logits": source.logits[:_SAMPLE].clone(),
-        "neighbours": nearest_neighbours(source.features[:_SAMPLE], _NEIGHBOURS),
-    }
-
-
-@torch.no_grad()
-def jolt(weights: Sequence[tuple[Tensor, Tensor]], optimizer: str) -> float:
-    """How far weights are from where they were, given as such pairs: above 1 is unusually far."""
-    moved = sum(float((now - before).square().sum()) for now, before in weights)
-    # An adapter's weights are zero where it is the identity.
-    size = sum(float(before.square().sum()) or len(before) for _, before in weights)
-    return (moved / size) ** 0.5 / _MOST_DRIFT[optimizer] if size else 0.0
-
-
-def judge(
-    known: dict[str, Tensor],
-    now: Outputs,
-    jolt: float = 0,
-    narrow: bool = False,
-    taught: bool = False,
-) -> Health:
-    """Args:
-    jolt: The largest that a stage's first steps have caused.
-    taught: Whether the run trains on some labelled target images.
+@dataclass
+class _State:
+    """Attributes:
+    weights: The last sound ones, of all that has moved, and `sound_at`, when they were taken.
+    warning: What is wrong with the present weights.
+    stopped: Why the run fell back, or would have with the guard on.
     """
-    if not now.logits.isfinite().all():
-        return Health({}, *2 * ["the model's outputs are no longer finite"])
-    source, labels = known["logits"], now.logits[:_SAMPLE].argmax(dim=1)
-    classes, one_image = source.shape[1], 1 / len(labels)
-    was, clash = (_clash(x, known["neighbours"], classes) for x in (source.argmax(dim=1), labels))
-    lost = _lost(source, labels)
-    figures = dict(zip(FIGURES, (1 - clash, 1 - lost, jolt), strict=True))
 
-    doubt = max(0.0, 0.45 - sureness(source.softmax(dim=1)))
-    may_lose = 2.5 * was**2 + 2 * doubt + 3 * one_image
-    mended = clash < 0.7 * was
-    if mended or taught:  # Mending a wrong cluster moves sure labels too, as given labels do.
-        may_lose = max(may_lose, 0.15)
-    scattered = clash > (1.25 + was / 2) * was + 0.01 + 4 * one_image
-    if narrow:  # With one class, agreement is no better than chance, and means nothing.
-        scattered, may_lose = False, min(may_lose, 0.3)
-
-    if scattered:
-        shares = class_shares(labels, classes)
-        ailment = (
-            f"{shares.max():.0%} of the images were given one class"
-            if shares.max() > 0.9
-            else f"similar images' labels split (consistency {1 - was:.2f}, then {1 - clash:.2f})"
-        )
-        return Health(figures, ailment, ailment if 1 - clash < (1 - was) / 4 else None)
-    if lost > may_lose:
-        ailment = f"{lost:.0%} of the labels that the source model was surest of changed"
-        return Health(figures, ailment, ailment if lost > may_lose + 0.4 else None)
-    if jolt > 1 and was < 0.2 and not mended:
-        return Health(figures, "very large steps shook a sound model, to no clear gain")
-    return Health(figures)
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    sound_at: str | None = None
+    warning: str | None = None
+    stopped: str | None = None
+    trained: bool = False
 
 
-def _clash(labels: Tensor, neighbours: Tensor, classes: int) -> float:
-    """How often neighbours differ in label, relative to chance: 1 − Cohen's kappa."""
-    by_chance = 1 - float(class_shares(labels, classes).square().sum())
-    return (1 - neighbour_agreement(labels, neighbours)) / by_chance if by_chance > 1e-6 else 1.0
+class Guard:
+    """Unless it `acts`, it only watches."""
 
+    def __init__(self, settings: GuardSettings, acts: bool, passes: Passes) -> None:
+        self._settings, self.acts, self._passes = settings, acts, passes
+        self._state = _State()
+        self.reference: Reference | None = None
 
-def _lost(source: Tensor, labels: Tensor) -> float:
-    """The share of the surest half of (n, classes) source logits whose label has changed.
+    def state_dict(self) -> dict[str, Any]:
+        return {**vars(self._state), "reference": self.reference and vars(self.reference)}
 
-    Where a shift has piled them onto a few classes, they count with that bias removed, too.
-    """
-    readings = [source, source - source.mean(dim=0)]
-    raw, centred = (evenness(class_shares(x.argmax(dim=1), x.shape[1])) for x in readings)
-    shares = []
-    for logits in readings if raw < 0.9 * centred else readings[:1]:
-        top = logits.topk(2, dim=1)
-        surest = torch.argsort(top.values[:, 1] - top.values[:, 0])[: len(labels) // 2]
-        shares.append(float((labels != top.indices[:, 0])[surest].float().mean()))
-    return min(shares)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        state = copy.copy(state)
+        reference = state.pop("reference")
+        self.reference, self._state = reference and Reference(**reference), _State(**state)
+
+    @property
+    def trained(self) -> bool:
+        """Whether the network now differs from the source model."""
+        state = self._state
+        return state.sound_at is not None if self.acts and state.stopped else state.trained
+
+    def start(self, source: Outputs) -> None:
+        self.reference = Reference.of(source)
+
+    def cover(self) -> None:
+        """Add what is about to move, and has not moved before, to the weights to fall back on."""
+        if self.acts and self.reference:
+            kept, passes = self._state.weights, self._passes
+            kept |= passes.copied_weights(lambda key: passes.may_move(key) and key not in kept)
+
+    def examine(
+        self, target: Outputs, when: str, supervision: Supervision, only_statistics: bool
+    ) -> Health:
+        """Judge an epoch by its eval pass, and keep its weights if they are sound.
+
+        A shift corrupts the source model's neighbours too. So if the first epoch changed
+        `only_statistics`, later ones are judged against its result.
+        """
+        assert self.reference
+        found = health.judge(self.reference, target.logits, self._settings, supervision)
+        state, passes = self._state, self._passes
+        if only_statistics and not state.trained and not found.collapsed:
+            self.reference = Reference.of(target)
+        state.trained, state.warning = True, found.warning and f"{found.warning}, in {when}"
+        if found.sound and self.acts:
+            # A backbone that is frozen now may have moved since it was last sound.
+            kept = state.weights
+            kept |= passes.copied_weights(lambda key: passes.may_move(key) or key in kept)
+            state.sound_at = when
+        return found
+
+    def check(self, found: Health | None = None) -> None:
+        """Raise `Breakdown` for a collapse that was `found`, or at the end, for any warning."""
+        state = self._state
+        if state.warning and (found is None or found.collapsed):
+            if self.acts or (found and not found.finite):
+                raise Breakdown(state.warning)
+            state.stopped = state.stopped or state.warning
+
+    def fall_back(self, breakdown: Breakdown) -> None:
+        self._state.stopped = str(breakdown)
+        self._passes.network.load_state_dict(self._state.weights, strict=False)
+        self._passes.use_features(False)
+
+    def verdict(self) -> tuple[str, str]:
+        """The verdict and its reason."""
+        state = self._state
+        if state.stopped and self.acts:
+            kept = f"the model of {state.sound_at}" if state.sound_at else "the source model"
+            reason = f"Stopped: {state.stopped}. Kept {kept}. A lower learning rate may help."
+            return "stopped_early" if state.sound_at else "kept_source", reason
+        if state.stopped:
+            return "adapted", f"The guard is off, and would have stopped the run: {state.stopped}."
+        if state.trained:
+            return "adapted", "The guard saw no collapse."
+        return "kept_source", "Nothing was adapted."

@@ -12,11 +12,13 @@ from sfda_engine.model.modes import learning_layers, statistics_layers
 from sfda_engine.model.network import PARTS
 from sfda_engine.plugin.composition import Hook
 from sfda_engine.training import sampling
+from sfda_engine.training.class_prior import ClassPrior
 from sfda_engine.training.context import PseudoLabels
 from sfda_engine.training.optimizer import (
     Optimizer,
     Parameter,
     frozen_parameters,
+    learning_statistics,
     trained_parameters,
 )
 from sfda_engine.training.passes import Passes
@@ -34,12 +36,12 @@ class Iterations:
         modules: Mapping[str, nn.Module],
         hooks: Mapping[str, list[Hook]],
         seed: int,
+        prior: ClassPrior,
     ) -> None:
         self._stage, self._setup, self._passes = stage, setup, passes
         self._domains, self._modules, self._hooks = domains, modules, hooks
         self.optimizer = Optimizer(stage.optimizer)
         self.term_owners: dict[str, str] = {}
-        self.keep_statistics = False
 
         network = passes.network
         self._parts = {**{part: network.get_submodule(part) for part in PARTS}, **modules}
@@ -51,6 +53,11 @@ class Iterations:
         self._rates = [parameter.rate for parameter in self._parameters]
         # A frozen layer must be in eval mode too, or its BatchNorm statistics would still move.
         self._learning_layers = learning_layers(network.backbone, frozen)
+        share = prior.statistics_share(stage)
+        self._keeping_statistics = {*statistics_layers(network)} - {
+            *learning_statistics(network, stage, share)
+        }
+        self._prior = prior
         self._phase: Phase | None = None
 
         self._contents = {name: self._content(stream) for name, stream in stage.streams.items()}
@@ -78,7 +85,7 @@ class Iterations:
         """Call after an eval pass, so that the next phase sets its modes again."""
         self._phase = None
 
-    def run(self, index: int, labels: PseudoLabels | None, prior: Tensor, totals: "Totals") -> None:
+    def run(self, index: int, labels: PseudoLabels | None, totals: "Totals") -> None:
         stage = self._stage
         factor = stage.rate_factor(index, self.total)
         for parameter, rate in zip(self._parameters, self._rates, strict=True):
@@ -91,8 +98,8 @@ class Iterations:
             stage,
             *place,
             self._modules,
-            prior,
             {},
+            self._prior,
             batches,
             labels,
             self._passes,
@@ -132,7 +139,7 @@ class Iterations:
                 for layer in self._learning_layers if learning and name == "backbone" else ():
                     if not layer.training:
                         layer.train()
-            for layer in statistics_layers(self._passes.network) if self.keep_statistics else ():
+            for layer in self._keeping_statistics:
                 layer.eval()
             for parameter in stepped:
                 parameter.active = parameter.value.requires_grad = True

@@ -10,25 +10,29 @@ import torch
 from torch import Tensor, nn
 
 from sfda_engine.data.bank import Domain
-from sfda_engine.errors import InputError
+from sfda_engine.errors import InputError, TrainingError
 from sfda_engine.functional import even_shares
 from sfda_engine.hookspecs import SOURCE
 from sfda_engine.model.network import PARTS, Outputs
 from sfda_engine.plugin.composition import Composition, Hook
 from sfda_engine.progress import Reporter
-from sfda_engine.training import fallback, guard, validation
+from sfda_engine.training import class_prior, validation
 from sfda_engine.training.budget import Budget
-from sfda_engine.training.context import Context
-from sfda_engine.training.fallback import Breakdown
+from sfda_engine.training.class_prior import ClassPrior
+from sfda_engine.training.context import Context, PseudoLabels
+from sfda_engine.training.guard import Breakdown, Guard
+from sfda_engine.training.health import Health, Supervision
 from sfda_engine.training.iteration import Iterations, Totals
+from sfda_engine.training.optimizer import learning_statistics
 from sfda_engine.training.passes import Passes
 from sfda_engine.training.planning import Planned
 from sfda_engine.training.position import Position
 from sfda_engine.training.sampling import batch_size, seed_everything
 from sfda_engine.training.stage import Setup, Stage
-from sfda_engine.training.survey import survey
 
 _STEPS_BETWEEN_CHECKS_ON_A_GPU = 25
+_STATISTICS_SAMPLE = 512
+"""BatchNorm's statistics settle within a few hundred images."""
 
 Hooks = Mapping[str, list[Hook]]
 
@@ -63,6 +67,7 @@ class Trainer:
     domains: Mapping[str, Domain]
     seed: int
     budget: Budget
+    guard: Guard
     observer: Observer
     reporter: Reporter
     given_logits: Tensor | None = None
@@ -71,9 +76,12 @@ class Trainer:
     position: Position = field(default_factory=Position)
     target: Outputs | None = None
 
+    def __post_init__(self) -> None:
+        self._prior = ClassPrior(even_shares(self.setup.classes, self.passes.runtime.device))
+
     def run(self) -> None:
         """Leaves the model to keep in the network, and its outputs in `target`."""
-        position = self.position
+        position, fell_back = self.position, False
         try:
             for planned in self.plan[position.index :]:
                 if planned.stage.name != SOURCE:
@@ -81,56 +89,71 @@ class Trainer:
                 self._run_stage(planned)
                 position.next_stage()
             self._meet_target()
-            if position.ailment:
-                raise Breakdown(f"{position.ailment}, at the end of {position.finished[-1]}")
+            self.guard.check()
         except Breakdown as breakdown:
-            if position.reference is None:
+            if not position.source_ready:
                 raise InputError(
                     f"source training broke down: {breakdown}. Lower source.learning_rate."
                 ) from None
-            fallback.restore(position, self.passes, breakdown)
+            if not self.guard.acts:
+                raise TrainingError(
+                    f"{breakdown}. With --guard off, there is no earlier model to keep."
+                ) from None
+            self.guard.fall_back(breakdown)
             self.passes.use_features(self.setup.depth == "head")
-        if position.ailment or (self.given_logits is not None and not position.healthy_at):
+            fell_back = True
+        if fell_back or (self.given_logits is not None and not self.guard.trained):
             self.target = self.passes.evaluate(self.domains["target"])
+
+    def verdict(self) -> tuple[str, str]:
+        """The verdict and its reason."""
+        verdict, reason = self.guard.verdict()
+        return verdict, " ".join([*self.position.notes, reason])
 
     def state_dict(self) -> dict[str, Any]:
         target = self.target
         return {
             "position": vars(self.position),
+            "guard": self.guard.state_dict(),
+            "class_prior": self._prior.state_dict(),
             "network": self.passes.network.state_dict(),
             "target": target and (target.features, target.logits, target.backbone),
             "plugins": {hook.plugin: hook() for hook in self.composition.hooks("state")},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.position = Position(**state["position"])
+        position = self.position = Position(**state["position"])
+        # By name, since another release may plan other stages around it.
+        assert position.stage
+        position.index = [each.stage.name for each in self.plan].index(position.stage["name"])
+        self.guard.load_state_dict(state["guard"])
+        if state["class_prior"]:
+            self._prior = ClassPrior(**state["class_prior"], say=self._say)
         self.passes.network.load_state_dict(state["network"])
         self.passes.use_features(False)
         self.target = state["target"] and Outputs(*state["target"])
         for hook in self.composition.hooks("state"):
-            hook().update(state["plugins"][hook.plugin])
+            hook().update(state["plugins"].get(hook.plugin, {}))
 
     def _meet_target(self) -> None:
         """Once the source model is ready, see what it makes of the target."""
-        position = self.position
-        if position.reference is not None:
+        if self.position.source_ready:
             return
-        position.reference = {}
-        if "target" in self.domains:
+        self.position.source_ready = True
+        if domain := self.domains.get("target"):
             seed_everything(self.seed, "target")
             self.passes.use_features(self.setup.depth == "head")
-            target = self.passes.evaluate(self.domains["target"])
+            target = self.passes.evaluate(domain)
             if self.given_logits is not None:
                 target = Outputs(target.features, self.given_logits, target.backbone)
             if not target.logits.isfinite().all():
                 raise InputError("the model's outputs are not finite. Check --mean and --std.")
-            self.target, position.reference = target, guard.reference(target)
-            found = survey(target, self.domains["target"], self.passes, self.given_prior)
-            position.class_prior, position.narrow = found.prior, found.narrow
-            if found.note:
-                self._say(found.note)
+            self.target = target
+            self.guard.start(target)
+            self._prior = class_prior.settle(target, domain, self.passes, self.given_prior)
+            self._prior.say = self._say
         self.observer.source_ready(self.target)
-        fallback.cover(position, self.passes)
+        self.guard.cover()
 
     def _run_stage(self, planned: Planned) -> None:
         position = self.position
@@ -141,26 +164,34 @@ class Trainer:
             position.stage = started.model_dump()
         stage = Stage.model_validate(position.stage)
         self.passes.use_features(stage.depth == "head")
-        if stage.name != SOURCE:
-            fallback.cover(position, self.passes)
+        self.guard.cover()
+        if not position.epoch and self._refresh_statistics(stage):
+            self.target = self.passes.evaluate(self.domains["target"], exact=False)
         modules = self._modules(stage, hooks)
         domains, held = dict(self.domains), None
         if stage.validate_source and (held := domains.get("validation")) is None:
             domains["source"], held = validation.hold_out(domains["source"], self.seed)
-        steps = Iterations(stage, self.setup, self.passes, domains, modules, hooks, self.seed)
+        steps = Iterations(
+            stage, self.setup, self.passes, domains, modules, hooks, self.seed, self._prior
+        )
         steps.optimizer.state = position.optimizer
-        steps.keep_statistics = position.narrow
 
         while position.epoch < stage.epochs:
             started_at = time.perf_counter()
             seed_everything(self.seed, stage.name, position.epoch)
-            totals = self._run_epoch(self._context(stage, modules, hooks), steps, held)
+            context = self._context(stage, modules, hooks)
+            labels = context.pseudo_labels() if self.target else None
+            totals = self._run_epoch(context, labels, steps, held)
             position.epoch += 1
             if self.budget.is_spent(stage):
                 self._say(f"The budget ended {stage.name} in epoch {position.epoch}.")
                 stage = stage.but(epochs=position.epoch)
                 position.stage = stage.model_dump()
-            health = self._examine(stage)
+            if labels and position.epoch == stage.epochs:
+                self._finish(self._context(stage, modules, hooks), labels, hooks)
+            health = self._examine(
+                stage, learnt=bool(totals.means("losses") or hooks["finish_stage"])
+            )
             figures = totals.means("figures") | health.figures
             with torch.no_grad():
                 for hook in hooks["after_epoch"]:
@@ -172,8 +203,7 @@ class Trainer:
             self.observer.epoch_done(
                 {**record, "losses": totals.means("losses"), **figures}, self.target
             )
-            if health.collapse:
-                raise Breakdown(f"{health.collapse}, in epoch {position.epoch} of {stage.name}")
+            self.guard.check(health)
             position.modules |= {name: module.state_dict() for name, module in modules.items()}
             self.observer.may_save(self)
 
@@ -215,6 +245,22 @@ class Trainer:
             self._say(f"The budget {'shortened' if fitted else 'left no time for'} {stage.name}.")
         return fitted
 
+    @torch.no_grad()
+    def _finish(self, context: Context, labels: PseudoLabels, hooks: Hooks) -> None:
+        self._refresh_statistics(context.stage)
+        self.passes.network.eval()
+        for hook in hooks["finish_stage"]:
+            hook(context=context, labels=labels)
+
+    def _refresh_statistics(self, stage: Stage) -> bool:
+        """Whether the stage has any to refresh."""
+        share = self._prior.statistics_share(stage) * stage.refresh_statistics
+        if layers := learning_statistics(self.passes.network, stage, share):
+            target = self.domains["target"]
+            sample = target.subset((~target.blank()).nonzero()[:_STATISTICS_SAMPLE, 0])
+            self.passes.with_own_statistics(sample, layers, keep=True)
+        return bool(layers)
+
     def _say(self, note: str) -> None:
         self.position.notes.append(note)
         self.reporter.say(note, "bold")
@@ -234,61 +280,64 @@ class Trainer:
     def _context(self, stage: Stage, modules: Mapping[str, nn.Module], hooks: Hooks) -> Context:
         position, classes = self.position, self.setup.classes
         unseen = Outputs(torch.empty(0, self.passes.network.feature_width), torch.empty(0, classes))
-        even = even_shares(classes, self.passes.runtime.device)
         return Context(
             setup=self.setup,
             stage=stage,
             epoch=position.epoch,
             target=self.target or unseen,
             modules=modules,
-            class_prior=even if position.class_prior is None else position.class_prior,
-            narrow=position.narrow,
             guide=self.guide,
             finished=tuple(position.finished),
             say=self._say,
             affords=self.budget.affords,
+            _prior=self._prior,
             _passes=self.passes,
             _domains=self.domains,
             _labelers=hooks["pseudo_labels"],
         )
 
-    def _run_epoch(self, context: Context, steps: Iterations, held: Domain | None) -> Totals:
+    def _run_epoch(
+        self, context: Context, labels: PseudoLabels | None, steps: Iterations, held: Domain | None
+    ) -> Totals:
         stage, epoch, totals, detail = context.stage, context.epoch, Totals(), ""
-        labels = context.pseudo_labels() if self.target else None
         images = sum(batch_size(stage, stream) for stream in stage.streams.values())
         first, last = epoch * steps.per_epoch, (epoch + 1) * steps.per_epoch - 1
         # Reading a loss makes the host wait for a GPU.
         every = 1 if self.passes.runtime.device.type == "cpu" else _STEPS_BETWEEN_CHECKS_ON_A_GPU
-        position = self.position
-        watched = self.target and not epoch
-        meter = fallback.JoltMeter(position, stage, context.parameters()) if watched else None
         steps.reset_modes()
         title = f"{stage.name} {epoch + 1}/{stage.epochs}"
         with self.reporter.task(title, images * steps.per_epoch) as advance:
             for index in range(first, last + 1):
-                steps.run(index, labels, context.class_prior, totals)
-                if meter and index + 1 == min(guard.FIRST_STEPS, steps.per_epoch):
-                    meter.read()
-                    meter = None
+                steps.run(index, labels, totals)
                 if (last - index) % every == 0:
                     detail = _checked(totals.means("losses"), steps.term_owners, context)
                     if self.budget.is_spent(stage):
                         break
                 advance(images, detail)
                 if held and validation.is_due(index + 1, steps.total):
-                    validation.validate(self.passes, held, position.best)
+                    validation.validate(self.passes, held, self.position.best)
                     steps.reset_modes()
         return totals
 
-    def _examine(self, stage: Stage) -> guard.Health:
+    def _examine(self, stage: Stage, learnt: bool) -> Health:
         """The epoch's one eval pass, which serves the guard, the metrics and the next labels."""
-        position = self.position
-        if not position.reference or not stage.trains:
-            return guard.Health({})
+        if not self.target or not stage.trains:
+            return Health({})
+        position, domain = self.position, self.domains["target"]
         # A stage's last pass may become the run's predictions, which must be the saved model's.
-        self.target = self.passes.evaluate(self.domains["target"], position.epoch == stage.epochs)
-        taught = "labeled_target" in self.domains
-        return fallback.examine(position, self.passes, stage, self.target, taught)
+        last = position.epoch == stage.epochs
+        if last and any(each.stage.depth == "head" for each in self.plan[position.index + 1 :]):
+            self.target = self.passes.evaluate_and_cache(domain)
+        else:
+            self.target = self.passes.evaluate(domain, exact=last)
+        when = f"epoch {position.epoch} of {stage.name}"
+        return self.guard.examine(self.target, when, self._supervision, only_statistics=not learnt)
+
+    @property
+    def _supervision(self) -> Supervision:
+        adapting = (each.stage for each in self.plan if each.stage.name != SOURCE)
+        roles = {stream.data for stage in adapting for stream in stage.streams.values()}
+        return Supervision("source" in roles, "labeled_target" in self.domains)
 
 
 def _checked(losses: Mapping[str, float], owners: Mapping[str, str], context: Context) -> str:

@@ -11,11 +11,14 @@ from torch.optim.adam import adam
 
 from sfda_engine.functional import sgd_step
 from sfda_engine.model.backbones import backbone_stages
+from sfda_engine.model.modes import learning_layers, statistics_layers
 from sfda_engine.model.network import Network
 from sfda_engine.training.stage import Stage
 
 Kind = Literal["weight", "norm", "other"]
 
+_EPSILON = {"adam": 1e-8, "relative_adam": 1e-15}
+"""Large weights get small gradients, so the usual epsilon would depend on their scale."""
 _WEIGHTED = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.MultiheadAttention
 _WEIGHT_NAMES = ("weight", "in_proj_weight", "parametrizations.weight.original1")
 
@@ -58,6 +61,17 @@ def frozen_parameters(backbone: nn.Module, stage: Stage) -> set[nn.Parameter]:
     return {value for early in backbone_stages(backbone)[: -stage.depth] for value in early}
 
 
+def learning_statistics(network: Network, stage: Stage, share: float) -> list[nn.Module]:
+    """The BatchNorm layers that a stage trains, among the network's first `share` of them."""
+    trained = {layer for part in stage.trains for layer in network.get_submodule(part).modules()}
+    if frozen := frozen_parameters(network.backbone, stage):
+        learning = learning_layers(network.backbone, frozen)
+        trained -= {*network.backbone.modules()} - {x for each in learning for x in each.modules()}
+    layers = statistics_layers(network)
+    count = max(int(share * len(layers)), share > 0)
+    return [layer for layer in layers[:count] if layer in trained]
+
+
 def trained_parameters(
     network: Network, modules: Mapping[str, nn.Module], stage: Stage
 ) -> list[Parameter]:
@@ -88,25 +102,32 @@ class Optimizer:
     """Fused SGD or Adam. `state` holds each parameter's buffers, by its name."""
 
     def __init__(self, kind: str) -> None:
-        self._kind = kind
+        self._kind, self._is_adam = kind, kind in _EPSILON
         self.state: dict[str, list[Tensor]] = {}
 
     def step(self, parameters: Sequence[Parameter]) -> None:
         masked = [
             (p, p.active, p.value.clone()) for p in parameters if isinstance(p.active, Tensor)
         ]
-        for _, group in groupby(parameters, key=lambda p: (p.rate, p.momentum)):
-            self._step_alike(list(group))
+        if self._kind == "relative_adam":
+            # As Adafactor's relative steps (Shazeer and Stern, 2018). The rates stay on the device.
+            for each in parameters:
+                self._step_alike(
+                    [each], each.value.norm() * (each.rate / each.value.numel() ** 0.5)
+                )
+        else:
+            for (rate, _), group in groupby(parameters, key=lambda p: (p.rate, p.momentum)):
+                self._step_alike(list(group), rate)
         for parameter, active, before in masked:
             torch.where(active, parameter.value, before, out=parameter.value)
             self.state[parameter.name][0].mul_(active)
 
-    def _step_alike(self, group: list[Parameter]) -> None:
+    def _step_alike(self, group: list[Parameter], rate: Tensor | float) -> None:
         first = group[0]
         weights: list[Tensor] = [p.value for p in group]
         gradients = [p.gradient for p in group]
         means, *rest = map(list, zip(*map(self._buffers, group), strict=True))
-        if self._kind == "adam":
+        if self._is_adam:
             adam(
                 weights,
                 gradients,
@@ -118,9 +139,9 @@ class Optimizer:
                 amsgrad=False,
                 beta1=first.momentum,
                 beta2=0.999,
-                lr=first.rate,
+                lr=rate,
                 weight_decay=first.weight_decay,
-                eps=1e-8,
+                eps=_EPSILON[self._kind],
                 maximize=False,
             )
         else:
@@ -128,7 +149,7 @@ class Optimizer:
                 weights,
                 gradients,
                 means,
-                rate=first.rate,
+                rate=float(rate),
                 momentum=first.momentum,
                 weight_decay=first.weight_decay,
                 nesterov=self._kind == "nesterov",
@@ -137,6 +158,6 @@ class Optimizer:
     def _buffers(self, parameter: Parameter) -> list[Tensor]:
         if parameter.name not in self.state:
             value = parameter.value
-            more = [torch.zeros_like(value), value.new_zeros(())] if self._kind == "adam" else []
+            more = [torch.zeros_like(value), value.new_zeros(())] if self._is_adam else []
             self.state[parameter.name] = [torch.zeros_like(value), *more]
         return self.state[parameter.name]

@@ -9,7 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from sfda_engine.data.augmentation import Augment
 from sfda_engine.data.bank import Bank, Domain, Encoder
-from sfda_engine.model.modes import in_mode, statistics_layers
+from sfda_engine.model.modes import in_mode
 from sfda_engine.model.network import Network, Outputs
 from sfda_engine.model.prefix import Cut
 from sfda_engine.model.runtime import Runtime
@@ -109,17 +109,27 @@ class Passes:
                 advance(len(chosen), "")
         return Outputs(features, logits, kept)
 
+    def evaluate_and_cache(self, domain: Domain) -> Outputs:
+        """An exact pass whose features a later stage on the frozen backbone finds ready."""
+        was_on_features = self.on_features
+        self.use_features(True)
+        outputs = self.evaluate(domain)
+        self.use_features(was_on_features)
+        return outputs
+
     @torch.no_grad()
-    def with_own_statistics(self, domain: Domain) -> Tensor:
-        network, runtime = self.network.eval(), self.runtime
-        for layer in statistics_layers(network):
+    def with_own_statistics(self, domain: Domain, layers: list[nn.Module], keep: bool) -> Tensor:
+        """Logits when some BatchNorm `layers` use, and may `keep`, a set's own."""
+        network, runtime, logits = self.network.eval(), self.runtime, []
+        for layer in layers:
             layer.training = True
         batches = domain.bank.peek(domain.rows).tensor_split(-(-len(domain) // _STATISTICS_BATCH))
-        with in_mode(network, "paused"):
-            encoded = torch.cat([runtime.backbone(network, runtime.inputs(b)) for b in batches])
-            logits = network.classifier(network.neck(encoded))
+        for index, pixels in enumerate(batches):
+            with in_mode(network, "statistics" if keep else "paused", index):
+                encoded = runtime.backbone(network, runtime.inputs(pixels))
+                logits.append(network.classifier(network.neck(encoded)))
         network.eval()
-        return logits
+        return torch.cat(logits)
 
     @torch.no_grad()
     def _kept(self, bank: Bank, exact: bool) -> Tensor | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sfda_engine.errors import InputError, some
-from sfda_engine.hookspecs import ADAPT, SOURCE
+from sfda_engine.hookspecs import ADAPT, SOURCE, STAGE_FLAGS
 from sfda_engine.plugin.composition import Composition
 from sfda_engine.plugin.selection import needs
 from sfda_engine.settings import validated
@@ -56,9 +56,12 @@ def plan_stages(
         name = planned.stage.name
         if owners := [p.plugins[0] for p in plan if p.stage.name == name and p is not planned]:
             raise InputError(f"{planned.plugins[0]} and {owners[0]} clash: both add stage {name}.")
+        own_changes = changes.get(name, {})
         if planned.stage.shared and shared:
             _join(planned, shared[0])
-        planned.stage = _settled(planned.stage, setup, changes.get(name, {}))
+            flags = {key: x for key, x in changes.get(ADAPT, {}).items() if key in STAGE_FLAGS}
+            own_changes = {**flags, **own_changes}
+        planned.stage = _settled(planned.stage, setup, own_changes)
     for planned in (planned for planned in plan if planned.stage.depth == "head"):
         taking_part = [s for s in composition.selections if s.name in planned.plugins]
         for selection in (s for s in taking_part if needs([s], "pixels")):

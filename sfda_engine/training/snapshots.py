@@ -10,7 +10,7 @@ from torch import nn
 from sfda_engine.errors import InputError
 from sfda_engine.files import replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WORK_PER_SAVE = 30
 """A save waits until this many times its own duration has gone by, so it costs about 3%."""
 _BYTES_PER_SECOND = 300e6
@@ -47,4 +47,20 @@ class Snapshots:
             ) from None
         if state["format_version"] > FORMAT_VERSION:
             raise InputError(f"{self.path} was saved by a newer sfda-engine. Upgrade to resume it.")
+        if state["format_version"] == 1:
+            _upgrade_from_version_1(state["trainer"])
         return state
+
+
+def _upgrade_from_version_1(trainer: dict[str, Any]) -> None:
+    """There the position also held the guard's state and the class prior."""
+    position = trainer["position"]
+    reference, prior, narrow = map(position.pop, ("reference", "class_prior", "narrow"))
+    weights, sound_at, warning = map(position.pop, ("healthy", "healthy_at", "ailment"))
+    del position["jolt"]
+    position["source_ready"] = reference is not None
+    if reference:
+        reference["rows"] = torch.arange(len(reference["logits"])).to(reference["neighbours"])
+    trainer["class_prior"] = prior is not None and {"shares": prior, "narrow": narrow}
+    trainer["guard"] = {"weights": weights, "sound_at": sound_at, "warning": warning}
+    trainer["guard"] |= {"reference": reference or None, "trained": bool(sound_at or warning)}

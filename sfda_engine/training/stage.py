@@ -59,8 +59,10 @@ class Recipe(Settings):
         default=None, ge=1, description="A fixed length for an epoch."
     )
     batch_size: int = Field(default=64, ge=2, description="Images in a batch.")
-    optimizer: Literal["nesterov", "sgd", "adam"] = Field(
-        default="nesterov", description="The update."
+    optimizer: Literal["nesterov", "sgd", "adam", "relative_adam"] = Field(
+        default="nesterov",
+        description="nesterov, sgd, adam, or relative_adam, whose rate is a share of each "
+        "tensor's root mean square.",
     )
     learning_rate: float = Field(
         default=0.01, gt=0, description="The starting rate after the backbone."
@@ -75,6 +77,10 @@ class Recipe(Settings):
         default=None, description="If the backbone's differs."
     )
     weight_decay: float = Field(default=1e-3, ge=0, description="L2 decay on every trained tensor.")
+    cosine: bool = Field(default=False, description="Let the rates fall to 0 along a cosine.")
+    warmup: float = Field(
+        default=0, ge=0, lt=1, description="The share of the steps over which the rates rise."
+    )
     rate_decay: float = Field(
         default=10, ge=0, description="a in the rate's factor (1 + a·t)^−0.75."
     )
@@ -97,9 +103,12 @@ class Recipe(Settings):
     def rate_factor(self, completed: int, total: int) -> float:
         """What the rates are multiplied by, with `completed` of `total` steps done."""
         time = completed / self.decay_steps if self.decay_steps else (completed + 1) / total
-        return (1 + self.rate_decay * time) ** -0.75 * (
-            0.1 if completed >= self.rate_drop * total else 1
-        )
+        factor = (1 + self.rate_decay * time) ** -0.75
+        if self.cosine:
+            factor *= (1 + math.cos(math.pi * completed / total)) / 2
+        if completed + 1 < self.warmup * total:
+            factor *= (completed + 1) / (self.warmup * total)
+        return factor * (0.1 if completed >= self.rate_drop * total else 1)
 
 
 class Stage(Recipe):
@@ -110,7 +119,12 @@ class Stage(Recipe):
         depth: How much of the backbone that takes in; by default the run's `--depth`.
         head: In the `source` stage, a neck and classifier in place of the default ones.
         validate_source: Hold out a tenth of the source, and keep the weights that do best on it.
-        shared: Whether every plugin of the `adapt` stage takes part in this one too.
+        batch_statistics: The share of BatchNorm layers, from the input on, that learn statistics.
+            By default all that train do, unless the target is nearly one class.
+        refresh_statistics: Whether those layers also take the plain target's statistics, before
+            the first labels and after the last step: augmented batches have others.
+        shared: Whether every plugin of the `adapt` stage takes part in this one too. The epochs,
+            batch size and learning rate that a user gives `adapt` then apply to both.
         optional: Whether `start_stage` often skips it, so that the plan does not count on it.
         passes: Batches that go forward and back in an iteration, for the estimate of time, if
             that is not each stream's views for each phase's repeats.
@@ -123,6 +137,8 @@ class Stage(Recipe):
     depth: Depth | None = None
     head: Head | None = None
     validate_source: bool = False
+    batch_statistics: Annotated[float, Field(ge=0, le=1)] | None = None
+    refresh_statistics: bool = False
     shared: bool = False
     optional: bool = False
     passes: float | None = None

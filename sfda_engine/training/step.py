@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sfda_engine.model.modes import Mode, in_mode
 from sfda_engine.model.network import Outputs
+from sfda_engine.training.class_prior import ClassPrior
 from sfda_engine.training.context import PseudoLabels
 from sfda_engine.training.passes import Passes
 from sfda_engine.training.stage import Setup, Stage
@@ -42,7 +43,6 @@ class Step:
     Attributes:
         index: How many of the stage's `total` steps are done.
         modules: The stage's extra modules.
-        class_prior: (classes,) how common each class is taken to be.
         figures: Where a hook may put scalars to be logged as their mean over the epoch.
     """
 
@@ -52,12 +52,17 @@ class Step:
     index: int
     total: int
     modules: Mapping[str, nn.Module]
-    class_prior: Tensor
     figures: dict[str, Tensor]
+    _prior: ClassPrior
     _batches: Mapping[str, Batch]
     _labels: PseudoLabels | None
     _passes: Passes
     _shared: dict[tuple[int, Mode, bool], tuple[Tensor, Outputs]]
+
+    @property
+    def class_prior(self) -> Tensor:
+        """(classes,) how common each class is taken to be."""
+        return self._prior.read()
 
     @property
     def progress(self) -> float:

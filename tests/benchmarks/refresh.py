@@ -15,7 +15,7 @@ backbone, target = (
     torch.rand(55_000, 2048),
     Outputs(torch.randn(55_000, 256), torch.randn(55_000, 12)),
 )
-setup = SimpleNamespace(sizes={}, open_set=False, prior_given=True)
+setup = SimpleNamespace(sizes={}, classes=12, open_set=False, prior_given=True)
 context = SimpleNamespace(
     target=target,
     class_prior=torch.full((12,), 1 / 12),
@@ -23,6 +23,7 @@ context = SimpleNamespace(
     stage=SimpleNamespace(name="adapt", depth="head"),
     epoch=0,
     guide=None,
+    blank=torch.zeros(55_000, dtype=torch.bool),
     backbone_features=backbone.clone,
 )
 started = time.perf_counter()

@@ -11,6 +11,7 @@ from sfda_engine.cli.main import app
 from sfda_engine.hookspecs import Hooks
 from sfda_engine.plugin.composition import HOOKS
 from sfda_engine.plugin.discovery import find
+from sfda_engine.training.health import GuardSettings
 from sfda_engine.training.stage import Recipe
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -83,6 +84,7 @@ def kind(name):
 
 WRITERS = {
     "settings": settings,
+    "guard": lambda: fields(GuardSettings, "guard"),
     "recipe": lambda: fields(Recipe, "STAGE"),
     "commands": commands,
     "hooks": hooks,

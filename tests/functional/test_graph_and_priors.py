@@ -6,7 +6,6 @@ from torch.nn import functional as F
 
 from helpers import close
 from sfda_engine import functional as f
-from sfda_engine.functional import graph
 
 CLASSES = 10
 
@@ -37,11 +36,34 @@ def test_propagation_mends_errors_and_invents_no_missing_class(present):
     close(smooth.sum(dim=1), torch.ones(len(truth)))
 
 
-def test_rows_past_the_graphs_limit_follow_their_neighbours(monkeypatch):
-    monkeypatch.setattr(graph, "_GRAPH_ROWS", 250)
-    features, logits, truth = clusters(CLASSES)
-    smooth = f.propagated(f.graph_embedding(features), logits.softmax(dim=1))
-    assert share_right(smooth[250:], truth[250:]) > 0.97
+def test_copies_and_near_copies_are_one_row_among_neighbours():
+    generator = torch.Generator().manual_seed(0)
+    scenes = torch.randn(60, 32, generator=generator)
+    frames = scenes.repeat(4, 1) + 0.01 * torch.randn(240, 32, generator=generator)
+    assert f.first_duplicates(f.graph_embedding(frames)).tolist() == 4 * list(range(60))
+    rows, neighbours = f.distinct_neighbours(frames)
+    assert (rows.tolist(), neighbours.shape) == (list(range(60)), (60, 5))
+
+
+@given(st.integers(0, 10_000), st.floats(0.3, 0.95))
+def test_a_temperature_reaches_the_confidence_asked_for(seed, confidence):
+    logits = 5 * torch.randn(40, 4, generator=torch.Generator().manual_seed(seed))
+    scaled = f.inverse_temperature(logits, confidence) * logits
+    close(scaled.softmax(dim=1).amax(dim=1).mean(), confidence, 1e-3)
+
+
+def test_a_gain_in_information_does_not_depend_on_the_temperature():
+    before, after = clusters(CLASSES, bias=4)[1], clusters(CLASSES)[1]
+    was, now = f.information_before_and_after(before, after)
+    assert now > was + 0.1
+    close(f.information_before_and_after(20 * before, 20 * after), [was, now], 1e-3)
+
+
+def test_a_class_vanishes_if_it_empties_and_not_if_a_pile_is_spread():
+    even = torch.arange(100) % 5
+    piled = torch.where(torch.arange(100) < 90, 0, even)
+    assert f.vanished_classes(even, even.clamp_max(3), 5).tolist() == [False] * 4 + [True]
+    assert not f.vanished_classes(piled, even, 5).any()
 
 
 def test_identical_features_give_finite_labels():

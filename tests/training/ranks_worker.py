@@ -8,7 +8,6 @@ import torch
 
 import sfda_engine
 from sfda_engine import ranks
-from sfda_engine.training import guard
 from sfda_engine.training.loop import Trainer
 
 folder, run = Path(sys.argv[1]), Trainer.run
@@ -23,8 +22,7 @@ def run_and_keep(trainer):
 with (
     ranks.joined("cpu"),
     mock.patch.object(Trainer, "run", run_and_keep),
-    mock.patch.object(guard, "judge", return_value=guard.Health({})),
 ):
     for name, options in torch.load(folder / "runs.pt", weights_only=False).items():
-        sfda_engine.adapt(out=folder / name, **options)
+        sfda_engine.adapt(out=folder / name, **options | {"guard": "off"})
     torch.save(found, folder / f"rank-{ranks.index()}.pt")

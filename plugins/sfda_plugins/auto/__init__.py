@@ -1,16 +1,69 @@
-"""Our own recipe: measure the shift, and go only as deep as it needs."""
+"""Our own recipe: a few steps, each of which is safe alone."""
 
-from sfda_engine import Manifest
+from pydantic import Field
+
+from sfda_engine import Manifest, Settings
+
+
+class AutoSettings(Settings):
+    biased_below: float = Field(
+        default=0.75,
+        ge=0,
+        le=1,
+        description="The evenness of the model's labels below which it leans to some classes. "
+        "Above it, the head alone does as well as deeper training.",
+    )
+    even_from: float = Field(
+        default=0.92,
+        ge=0,
+        le=1,
+        description="The evenness of centred logits, or of a given prior, that counts as even. "
+        "An even target reaches it in spite of sampling noise.",
+    )
+    consistent_from: float = Field(
+        default=0.55,
+        ge=0,
+        le=1,
+        description="The neighbour consistency that even labels need. Forced on a target of few "
+        "classes, they split its clusters and stay below 0.5.",
+    )
+    fewest_per_class: float = Field(
+        default=5,
+        ge=0,
+        description="With fewer distinct images a class, neighbours are mostly of other classes.",
+    )
+    settled_below: float = Field(
+        default=0.02,
+        ge=0,
+        le=1,
+        description="If the graph changes a smaller share of the labels, there is more to lose "
+        "than to gain.",
+    )
+    discriminant_weight: float = Field(
+        default=2.5,
+        ge=0,
+        description="The spread of the target's discriminant, against that of the model's logits. "
+        "More fits the pseudo-labels' errors.",
+    )
+    shrinkage: float = Field(
+        default=0.7,
+        gt=0,
+        le=1,
+        description="Of its covariance towards a sphere, since images are few and features many.",
+    )
+
 
 MANIFEST = Manifest(
-    summary="The default. Measures the shift, and adapts only as deep as it needs.",
+    summary="The default. Statistics, graph labels and a calibrated head; deeper if need be.",
     factory="sfda_plugins.auto.plugin:Auto",
+    settings=AutoSettings,
     defaults={"depth": "auto"},
-    presets={"demo": {"adapt.epochs": 1}},
+    presets={"demo": {"adapt.epochs": 1, "deepen.epochs": 10}},
+    terms=("pseudo_label",),
     includes={
-        "bn-stats": {"only_if_better": True},
+        # Early layers see light and texture. The statistics of later ones follow the class mix.
+        "bn-stats": {"only_if_better": True, "layers": 0.5},
         "auto": {},
-        "propagation": {},
-        "self-training": {},
+        "propagation": {"even_when_deep": True},
     },
 )

@@ -1,22 +1,16 @@
 import torch
 from torch import Tensor
 
-from sfda_engine import Context, Setup, Stage, Step, hookimpl
-from sfda_engine.functional import information_maximization, is_narrow, sureness
+from sfda_engine import Context, Setup, Stage, Step, Stream, hookimpl
+from sfda_engine.functional import information_before_and_after
 from sfda_plugins.bn_stats import BnStatsSettings
 
-_BATCH, _MOST_BATCHES, _SAMPLE = 64, 8, 128
-
-
-def is_clearer(before: Tensor, after: Tensor, prior: Tensor | None = None) -> bool:
-    """Whether (n, classes) probabilities carry more information, and have stayed about as sure.
-
-    A target of few classes also spreads out under its own statistics, but only into guesses. With
-    its (classes,) shares known as `prior`, there is no such doubt.
-    """
-    was, now = (-float(information_maximization(each, prior)) for each in (before, after))
-    sure = sureness(after) >= sureness(before) * max(0.5, sureness(before))
-    return now > was + 0.1 * abs(was) and (sure or prior is not None)
+_BATCH, _MOST_BATCHES = 64, 8
+"""Statistics settle within a few hundred images."""
+_FEWEST = 16
+"""With fewer images, a gain on them is chance."""
+_SAMPLE = 256
+"""Enough to tell a gain of `least_gain` from noise."""
 
 
 class BnStats:
@@ -25,9 +19,8 @@ class BnStats:
 
     @hookimpl
     def stages(self, setup: Setup) -> list[Stage]:
-        if self.settings.only_if_better and (
-            setup.deepest == "head" or setup.sizes["target"] < _BATCH
-        ):
+        trial, layers = self.settings.only_if_better, self.settings.layers
+        if trial and (setup.deepest == "head" or setup.sizes["target"] < _FEWEST):
             return []
         stage = Stage(
             name="bn-stats",
@@ -37,30 +30,36 @@ class BnStats:
             augment="none",
             trains=("backbone", "neck", "classifier"),
             depth=setup.deepest,
-            optional=self.settings.only_if_better,
+            batch_statistics=layers if trial or layers < 1 else None,
+            optional=trial,
             passes=0.3,
         )
         return [stage]
 
     @hookimpl
-    def start_stage(self, context: Context) -> str | None:
-        network, trial = context.network, self.settings.only_if_better
-        parts = [network.backbone] * (context.stage.depth != "head")
+    def start_stage(self, context: Context) -> Stage | str:
+        network, trial, stage = context.network, self.settings.only_if_better, context.stage
+        parts = [network.backbone] * (stage.depth != "head")
         parts += [] if trial else [network.neck, network.classifier]
         if not any("running_mean" in name for part in parts for name, _ in part.named_buffers()):
             return "there is no BatchNorm layer to update"
-        if context.narrow:
+        if context.narrow and stage.batch_statistics is None:
             return "the target seems to be one class, whose statistics would only do harm"
+        shown = (~context.blank).nonzero()[:, 0]
         if trial:
-            after = context.with_own_statistics(_SAMPLE).softmax(dim=1)
-            before = context.target.probabilities[:_SAMPLE]
-            # Predictions piled onto one class, of a target that is not one, are not worth keeping.
-            known = context.setup.prior_given or is_narrow(context.target.logits)
-            prior = context.class_prior if known else None
-            if not is_clearer(before, after, prior) or not context.affords(context.stage):
+            sample = shown[:_SAMPLE]
+            logits = context.target.logits[sample], context.with_own_statistics(sample)
+            if not self._is_better(*logits) or not context.affords(stage):
                 return "the target's own statistics are no better"
             context.say("Chose the target's own statistics: they make the predictions clearer.")
-        return None
+        # Every batch counts alike in the statistics, so none may be short.
+        stream = Stream(data="target", rows=shown, full_batches=len(shown) > stage.batch_size)
+        return stage.but(streams={"target": stream})
+
+    def _is_better(self, before: Tensor, after: Tensor) -> bool:
+        was, now = information_before_and_after(before, after)
+        changed = float((before.argmax(dim=1) != after.argmax(dim=1)).float().mean())
+        return now > was + self.settings.least_gain * (changed < self.settings.decisive_change)
 
     @hookimpl
     def losses(self, step: Step) -> dict[str, Tensor]:

@@ -9,6 +9,36 @@ class PropagationSettings(Settings):
     neighbours: int = Field(
         default=10, ge=1, description="k: the most for an image; fewer where classes are small."
     )
+    gentle: float = Field(
+        default=0.2,
+        ge=0,
+        le=1,
+        description="The pull towards even classes with no evidence for them. It keeps rare "
+        "classes alive, and lets absent ones fade.",
+    )
+    firm: float = Field(
+        default=0.68,
+        ge=0,
+        le=1,
+        description="The pull with full evidence, or a given prior. More splits real clusters.",
+    )
+    even_when_deep: bool = Field(
+        default=False,
+        description="In a stage that trains the backbone, take the classes to be even unless a "
+        "prior is given. Otherwise such a stage follows the estimated prior.",
+    )
+    doubt: float = Field(
+        default=0.1,
+        ge=0,
+        le=1,
+        description="The share of a gentle label that stays the model's own, so that a class too "
+        "rare to form a cluster is not lost.",
+    )
+    own_weight: float = Field(
+        default=0.5,
+        ge=0,
+        description="Of the model's own features beside a guide's, which are usually better.",
+    )
 
 
 MANIFEST = Manifest(

@@ -1,6 +1,8 @@
-"""What the source model's first look at the target says about its classes."""
+"""`--class-prior`: how common each class is taken to be, for the plugins that ask."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,44 +13,60 @@ from sfda_engine.model.modes import statistics_layers
 from sfda_engine.model.network import Outputs
 from sfda_engine.model.prefix import first_reached
 from sfda_engine.training.passes import Passes
+from sfda_engine.training.stage import Stage
 
 _SAMPLE = 64
+"""Enough images to measure the first layer's statistics."""
 _FAR = 0.5
+"""A divergence that dimming or haze reaches, and a change of classes does not."""
+_EVEN_FROM = 0.99
+"""The evenness of a uniform prior, less rounding."""
 
 
-@dataclass(frozen=True)
-class Survey:
+@dataclass
+class ClassPrior:
     """Attributes:
-    prior: (classes,) shares.
+    shares: (classes,) the prior.
     narrow: The target is nearly one class.
-    note: What the user should know of an estimate.
+    note: What the user should know of an estimate. It is said once a plugin uses that.
     """
 
-    prior: Tensor
+    shares: Tensor
     narrow: bool = False
     note: str = ""
+    say: Callable[[str], None] | None = None
+
+    def read(self) -> Tensor:
+        if self.note and self.say:
+            self.say(self.note)
+            self.note = ""
+        return self.shares
+
+    def statistics_share(self, stage: Stage) -> float:
+        """The share of BatchNorm layers that learn. One class's statistics would only do harm."""
+        return float(not self.narrow) if stage.batch_statistics is None else stage.batch_statistics
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"shares": self.shares, "narrow": self.narrow, "note": self.note}
 
 
-def survey(outputs: Outputs, target: Domain, passes: Passes, given: Tensor | None) -> Survey:
+def settle(outputs: Outputs, target: Domain, passes: Passes, given: Tensor | None) -> ClassPrior:
+    """The `given` prior, or else an estimate from the source model's `outputs`."""
     piled = is_narrow(outputs.logits)
     if given is not None:
-        return Survey(given, narrow=piled and evenness(given) < 0.99)
+        return ClassPrior(given, narrow=piled and evenness(given) < _EVEN_FROM)
     classes = outputs.logits.shape[1]
     if piled and len(target) >= _SAMPLE and _input_shift(target, passes) > _FAR:
-        return Survey(even_shares(classes, outputs.logits.device))
+        return ClassPrior(even_shares(classes, outputs.logits.device))
     prior = estimated_prior(outputs.features, outputs.logits)
-    if evenness(prior) >= 0.99:
-        return Survey(prior)
-    if piled:
-        note = (
-            "The model gives most images one class, and is taken at its word. If the target does "
-            "hold every class, the shift is severe: run again with --class-prior uniform."
-        )
-    else:
-        note = (
-            f"Classes seem missing or rare: as varied as {evenness(prior) * classes:.0f} even ones."
-        )
-    return Survey(prior, piled, note)
+    if evenness(prior) >= _EVEN_FROM:
+        return ClassPrior(prior)
+    seen = "gives most images one class" if piled else "favours some classes"
+    note = (
+        f"The source model {seen}, and the class prior follows it. If the target's classes are "
+        "even, the shift is severe: run again with --class-prior uniform."
+    )
+    return ClassPrior(prior, piled, note)
 
 
 @torch.no_grad()
