@@ -12,7 +12,7 @@ from helpers import changed, close, history, plugin_file, weights
 from sfda_engine.testing import toy
 from sfda_plugins.auto import head
 from sfda_plugins.propagation import plugin as propagation
-from sfda_plugins.propagation.balance import balance_evidence
+from sfda_plugins.propagation.balance import evidence_from_clusters, evidence_from_logits
 
 
 def stages(result):
@@ -231,9 +231,8 @@ def test_even_classes_are_told_from_missing_ones_and_two_give_no_evidence():
     def evidence(present, classes, bias=0):
         labels = torch.arange(600) % present
         noise = torch.randn(600, classes, generator=torch.Generator().manual_seed(0))
-        return balance_evidence(
-            labels, 5 * F.one_hot(labels, classes) + noise + bias * torch.eye(classes)[0]
-        )
+        logits = 5 * F.one_hot(labels, classes) + noise + bias * torch.eye(classes)[0]
+        return evidence_from_logits(logits) * evidence_from_clusters(labels, classes)
 
     assert evidence(10, 10) == evidence(10, 10, bias=9) == pytest.approx(8 / 9)
     assert evidence(3, 10) == evidence(1, 10) == evidence(2, 2) == 0

@@ -140,7 +140,8 @@ class Auto:
         soft = (labels.probabilities * labels.weights[:, None])[rows]
         added = head.linear_discriminant(features, soft, shrinkage)
         scale = head.spread(shown @ weights.T) / head.spread(shown @ added.T)
-        scale *= self.settings.discriminant_weight
+        # Uneven labels may be right, or one class may have swallowed others: they count for less.
+        scale *= self.settings.discriminant_weight * evenness(F.normalize(soft.sum(0), 1, 0)) ** 0.5
 
         # A discriminant is surer of the images that it was fitted to than of new ones.
         distinct = (~blank).nonzero()[:, 0][self._memory["distinct"]]

@@ -22,6 +22,13 @@ class PropagationSettings(Settings):
         le=1,
         description="The pull with full evidence, or a given prior. More splits real clusters.",
     )
+    unconfirmed_bias: float = Field(
+        default=0.75,
+        ge=0,
+        le=1,
+        description="The share of a bias that is removed if only the logits show it, and not the "
+        "clusters. Left in, it would grow with every round.",
+    )
     even_when_deep: bool = Field(
         default=False,
         description="In a stage that trains the backbone, take the classes to be even unless a "

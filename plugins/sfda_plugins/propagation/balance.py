@@ -10,15 +10,14 @@ _ONCE_CENTRED = 0.8, 0.92
 """The same for centred logits. An even target reaches the second in spite of sampling noise."""
 
 
-def balance_evidence(gentle: Tensor, logits: Tensor) -> float:
-    """From 0 to 1, how clearly a target's classes are even.
+def evidence_from_logits(logits: Tensor) -> float:
+    """From 0 to 1, how evenly (n, classes) logits fall once their mean is taken away."""
+    return _ramp(centred_evenness(logits), *_ONCE_CENTRED) * most_evidence(logits.shape[1])
 
-    Its clusters must keep the (n,) `gentle` labels fairly even with almost no pull, and its
-    (n, classes) logits must fall evenly once centred.
-    """
-    classes = logits.shape[1]
-    clusters = _ramp(evenness(class_shares(gentle, classes)), *_AFTER_A_GENTLE_PASS)
-    return clusters * _ramp(centred_evenness(logits), *_ONCE_CENTRED) * most_evidence(classes)
+
+def evidence_from_clusters(gentle: Tensor, classes: int) -> float:
+    """From 0 to 1, how even the graph kept (n,) labels with almost no pull."""
+    return _ramp(evenness(class_shares(gentle, classes)), *_AFTER_A_GENTLE_PASS)
 
 
 def most_evidence(classes: int) -> float:

@@ -13,7 +13,11 @@ from sfda_engine.functional import (
     softened,
 )
 from sfda_plugins.propagation import PropagationSettings
-from sfda_plugins.propagation.balance import balance_evidence, most_evidence
+from sfda_plugins.propagation.balance import (
+    evidence_from_clusters,
+    evidence_from_logits,
+    most_evidence,
+)
 
 _OWN_CONFIDENCE = 0.8
 """A saturated model's second choices must still get some of `doubt`."""
@@ -82,7 +86,10 @@ class Propagation:
             return pulled(
                 logits, 1 if context.setup.prior_given else most_evidence(logits.shape[1])
             )
-        gentle = pulled(logits, 0)
-        balance = balance_evidence(gentle.argmax(dim=1), logits)
+        gentle, from_logits = pulled(logits, 0), evidence_from_logits(logits)
+        if not from_logits:
+            return gentle
+        from_clusters = evidence_from_clusters(gentle.argmax(dim=1), logits.shape[1])
         # As far as the classes are even, a mean logit is the shift's bias and not their frequency.
-        return pulled(logits - balance * logits.mean(dim=0), balance) if balance else gentle
+        bias = from_logits * max(from_clusters, settings.unconfirmed_bias) * logits.mean(dim=0)
+        return pulled(logits - bias, from_logits * from_clusters)
