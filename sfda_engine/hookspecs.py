@@ -28,8 +28,6 @@ hookspec = pluggy.HookspecMarker(PROJECT)
 hookimpl = pluggy.HookimplMarker(PROJECT)
 
 SOURCE, ADAPT, MAIN = "source", "adapt", "main"
-STAGE_FLAGS = ("epochs", "batch_size", "learning_rate")
-"""The settings of the main stage that have options of their own."""
 
 F = TypeVar("F", bound=Callable[..., Any])
 

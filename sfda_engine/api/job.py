@@ -153,6 +153,13 @@ class Job:
         recorder = Recorder(
             folder, self.model, self._passes, loaded.scored, self._setup, self._reporter, loggers
         )
+        prior, target = (
+            None if self._prior is None else send(self._prior),
+            loaded.domains.get("target"),
+        )
+        guard = Guard(
+            self._recipe.guard_settings, config.guard == "on", self._passes, target, prior
+        )
         trainer = Trainer(
             plan=self._plan,
             composition=composition,
@@ -161,10 +168,10 @@ class Job:
             domains=loaded.domains,
             seed=config.seed,
             budget=Budget(self._costs, deadline),
-            guard=Guard(self._recipe.guard_settings, config.guard == "on", self._passes),
+            guard=guard,
             observer=recorder,
             reporter=self._reporter,
-            given_prior=None if self._prior is None else send(self._prior),
+            given_prior=prior,
         )
         if self._predictions and (given := loaded.domains["source"].labels) is not None:
             trainer.given_logits = send(given.clamp_min(1e-12).log())

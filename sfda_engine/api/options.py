@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field
 from sfda_engine.api.presets import DEMO, PRESETS
 from sfda_engine.errors import InputError, unknown
 from sfda_engine.files import read_text
-from sfda_engine.hookspecs import STAGE_FLAGS
+from sfda_engine.hookspecs import ADAPT
 from sfda_engine.plugin.selection import Selection, needs, select, split_choice
 from sfda_engine.settings import Settings, checked_depth, validated
 
@@ -25,6 +25,7 @@ IMAGE_OPTIONS = ("image_size", "mean", "std", "crop", "resize", "interpolation",
 _SETS = ("source", "target", "labeled_target", "eval", "source_validation")
 _DATA = (*_SETS, "checkpoint", "source_predictions")
 _PATHS = (*_DATA, "data_root", "classes", "class_prior", "guide")
+STAGE_FLAGS = ("epochs", "batch_size", "learning_rate")
 _OBJECT = "<Python object"
 _DURATION, _UNITS = r"(\d+(?:\.\d+)?)(h|min|m|s)", {"h": 3600, "m": 60, "s": 1}
 
@@ -106,6 +107,7 @@ class Options:
     """Attributes:
     sections: The settings of plugins and stages, by their name.
     asked: Those of them that the user gave, and that must therefore exist.
+    typed: Those of them that came as flags, and so beat the config file.
     objects: Modules and datasets, by the placeholders that stand for them in `config`.
     """
 
@@ -113,7 +115,19 @@ class Options:
     selections: list[Selection]
     sections: Sections
     asked: Sections
+    typed: Sections
     objects: Mapping[str, Any] = field(default_factory=dict)
+
+    def from_adapt(self, stage: str) -> dict[str, Any]:
+        """What a shared stage takes of `--epochs` and its like. Its own, given as directly, win."""
+        taken: dict[str, Any] = {}
+        for given in (self.asked, self.typed):
+            for key in STAGE_FLAGS:
+                if key in given.get(stage, {}):
+                    taken.pop(key, None)
+                elif key in given.get(ADAPT, {}):
+                    taken[key] = given[ADAPT][key]
+        return taken
 
     def value(self, given: str) -> Any:
         if given.startswith(_OBJECT) and given not in self.objects:
@@ -125,7 +139,8 @@ def resolve(given: Mapping[str, Any], config_file: Path | None, main_stage: str)
     """`given` holds the flags, and `--epochs` and its like set `main_stage`."""
     objects: dict[str, Any] = {}
     user = _read_config(config_file, main_stage) if config_file else {}
-    user |= _flatten(given, Path(), main_stage, objects)
+    flags = _flatten(given, Path(), main_stage, objects)
+    user |= flags
     asked = _split(user)
     first = validated(Config, asked.pop("", {}))
     adapting = main_stage != "source"
@@ -144,7 +159,8 @@ def resolve(given: Mapping[str, Any], config_file: Path | None, main_stage: str)
     if first.is_demo and needs(selections, "labeled_target"):
         defaults["shots"] = 3
     sections = _split(defaults | user)
-    return Options(validated(Config, sections.pop("", {})), selections, sections, asked, objects)
+    config = validated(Config, sections.pop("", {}))
+    return Options(config, selections, sections, asked, _split(flags), objects)
 
 
 def _preset(name: str, selections: Sequence[Selection]) -> dict[str, Any]:

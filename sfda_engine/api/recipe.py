@@ -45,7 +45,7 @@ class RunRecipe:
 
     def plan(self, setup: Setup) -> list[Planned]:
         changes = {name: self._section(name, of_stage=True) for name in self._options.sections}
-        plan = plan_stages(self.composition, setup, changes)
+        plan = plan_stages(self.composition, setup, changes, self._options.from_adapt)
         known = self.keys(plan)
         for section, values in self._options.asked.items():
             for key in (key for key in values if f"{section}.{key}" not in known):

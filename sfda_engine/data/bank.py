@@ -153,6 +153,13 @@ class Domain:
         """(n,) which images show next to nothing."""
         return blank.are_blank(self.bank.contrasts[self.rows])
 
+    def sample(self, count: int) -> Tensor:
+        """The positions of up to `count` images, none of them blank or a copy of another."""
+        digests = self.bank.digests[self.rows]
+        # Rows are in the order of their digests, so copies stand together.
+        first = torch.cat([torch.tensor([True]), digests[1:] != digests[:-1]])
+        return (first & ~self.blank()).nonzero()[:count, 0]
+
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.bank.digests[self.rows].numpy().tobytes())
         if self.labels is not None:

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 _THUMBNAIL_SIDE = 16
 """Small enough to average a sensor's noise away."""
-_VIVID_QUANTILE = 0.9
+_VIVID_QUANTILE = 0.99
 """A set is judged by its vivid images, so that it may be dim, or mostly blank."""
 _BLANK_BELOW = 0.05
 """Of their contrast. A plain object on a plain ground still has several times this."""

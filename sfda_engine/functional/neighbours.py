@@ -21,13 +21,13 @@ def nearest_rows(queries: Tensor, units: Tensor, count: int, own: Tensor | None 
 
     `own` holds the (m,) rows that are the queries themselves, and are left out.
     """
-    count = min(count, len(units) - 1)
+    count = min(count, len(units) - (own is not None))
     found, size = [], max(1, _SIMILARITIES_PER_BLOCK // len(units))
     for start in range(0, len(queries), size):
         similarity = queries[start : start + size] @ units.T
         if own is not None:
             similarity.scatter_(1, own[start : start + size, None], -torch.inf)
-        values, nearest = similarity.topk(count + 1, dim=1)
+        values, nearest = similarity.topk(min(count + 1, len(units)), dim=1)
         # topk orders ties arbitrarily, so on a CPU the few rows that have one are redone by argmax.
         # On a GPU, finding them would make the host wait.
         if units.is_cpu and (tied := (values[:, 1:] == values[:, :-1]).any(dim=1)).any():

@@ -16,6 +16,8 @@ from sfda_engine.settings import Settings
 HOOKS = [name for name in vars(Hooks) if not name.startswith("_")]
 # Extra modules exist to be used by losses, so they come and go with that part.
 _PART_OF = {hook: part for part, hook in PARTS.items()} | {"modules": "losses"}
+# No part can name this, so only a whole plugin has the last word on the weights.
+_PART_OF["finish_stage"] = "whole"
 
 
 @dataclass(frozen=True)

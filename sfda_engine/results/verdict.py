@@ -15,7 +15,7 @@ from sfda_engine.results.summary import Result
 def reviewed(result: Result, before: Tensor, after: Tensor, classes: Sequence[str]) -> Result:
     """`before` and `after` are the target's (n,) labels. The weights are already chosen."""
     verdict, sentences = result.verdict, [result.reason]
-    if change := result.change:
+    if (change := result.change) and change["images"]:
         if change["high"] < 0:
             verdict = WORSE
             sentences.insert(0, "The given labels show a loss: keep using the source model.")

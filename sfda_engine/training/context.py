@@ -89,6 +89,10 @@ class Context:
         """(n,) which of the target's images show next to nothing, beside the rest."""
         return self._passes.runtime.send(self._domains["target"].blank())
 
+    def sample(self, count: int) -> Tensor:
+        """The rows of up to `count` target images, none of them blank or a copy of another."""
+        return self._passes.runtime.send(self._domains["target"].sample(count))
+
     def parameters(self) -> list[Parameter]:
         """What this stage trains."""
         return trained_parameters(self.network, self.modules, self.stage)

@@ -6,10 +6,14 @@ from typing import Any
 
 from torch import Tensor
 
+from sfda_engine.data.bank import Domain
 from sfda_engine.model.network import Outputs
 from sfda_engine.training import health
 from sfda_engine.training.health import GuardSettings, Health, Reference, Supervision
 from sfda_engine.training.passes import Passes
+
+_SAMPLE = 2048
+"""Enough images to measure a share to about a point."""
 
 
 class Breakdown(Exception):
@@ -34,7 +38,15 @@ class _State:
 class Guard:
     """Unless it `acts`, it only watches."""
 
-    def __init__(self, settings: GuardSettings, acts: bool, passes: Passes) -> None:
+    def __init__(
+        self,
+        settings: GuardSettings,
+        acts: bool,
+        passes: Passes,
+        target: Domain | None,
+        given_prior: Tensor | None,
+    ) -> None:
+        self._target, self._given_prior = target, given_prior
         self._settings, self.acts, self._passes = settings, acts, passes
         self._state = _State()
         self.reference: Reference | None = None
@@ -54,7 +66,9 @@ class Guard:
         return state.sound_at is not None if self.acts and state.stopped else state.trained
 
     def start(self, source: Outputs) -> None:
-        self.reference = Reference.of(source)
+        assert self._target
+        sample = self._passes.runtime.send(self._target.sample(_SAMPLE))
+        self.reference = Reference.of(source, sample, self._given_prior)
 
     def cover(self) -> None:
         """Add what is about to move, and has not moved before, to the weights to fall back on."""
@@ -63,18 +77,18 @@ class Guard:
             kept |= passes.copied_weights(lambda key: passes.may_move(key) and key not in kept)
 
     def examine(
-        self, target: Outputs, when: str, supervision: Supervision, only_statistics: bool
+        self, target: Outputs, when: str, supervision: Supervision, early_statistics: bool
     ) -> Health:
         """Judge an epoch by its eval pass, and keep its weights if they are sound.
 
-        A shift corrupts the source model's neighbours too. So if the first epoch changed
-        `only_statistics`, later ones are judged against its result.
+        A shift corrupts the source model's neighbours too. `early_statistics` mends that, whatever
+        the class mix, so if that is all that has changed, later epochs are judged against it.
         """
         assert self.reference
         found = health.judge(self.reference, target.logits, self._settings, supervision)
         state, passes = self._state, self._passes
-        if only_statistics and not state.trained and not found.collapsed:
-            self.reference = Reference.of(target)
+        if early_statistics and not found.collapsed:
+            self.start(target)
         state.trained, state.warning = True, found.warning and f"{found.warning}, in {when}"
         if found.sound and self.acts:
             # A backbone that is frozen now may have moved since it was last sound.

@@ -22,8 +22,6 @@ from sfda_engine.model.network import Outputs
 from sfda_engine.settings import Settings
 
 FIGURES = ("neighbour_consistency", "sure_labels_kept")
-_SAMPLE = 2048
-"""Enough images to measure a share to about a point."""
 _STRAY_IMAGES = 2
 """So few changes prove nothing, however small the target."""
 
@@ -63,15 +61,19 @@ class GuardSettings(Settings):
 
 @dataclass(frozen=True)
 class Reference:
-    """The source model's (n, classes) logits, (m,) distinct rows, and their (m, k) neighbours."""
+    """(m,) distinct rows, the source model's (m, classes) logits and (m, k) neighbours for them."""
 
     logits: Tensor
     rows: Tensor
     neighbours: Tensor
 
     @classmethod
-    def of(cls, source: Outputs) -> "Reference":
-        return cls(source.logits[:_SAMPLE].clone(), *distinct_neighbours(source.features[:_SAMPLE]))
+    def of(cls, source: Outputs, sample: Tensor, given_prior: Tensor | None = None) -> "Reference":
+        distinct, neighbours = distinct_neighbours(source.features[sample])
+        logits = source.logits[sample[distinct]]
+        if given_prior is not None:  # A class that the user has ruled out is no loss.
+            logits = torch.where(given_prior > 0, logits, logits.amin(dim=1, keepdim=True))
+        return cls(logits, sample[distinct], neighbours)
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ def judge(
     """`logits` are (n, classes), for the same target as the reference."""
     if not logits.isfinite().all():
         return Health({}, "the model's outputs are no longer finite", True, finite=False)
-    source, labels = reference.logits[reference.rows], logits[reference.rows].argmax(dim=1)
+    source, labels = reference.logits, logits[reference.rows].argmax(dim=1)
     before, classes = source.argmax(dim=1), source.shape[1]
     priors = [class_shares(each, classes) for each in (before, labels)]
     was, now = (neighbour_consistency(each, reference.neighbours) for each in (before, labels))

@@ -257,7 +257,7 @@ class Trainer:
         share = self._prior.statistics_share(stage) * stage.refresh_statistics
         if layers := learning_statistics(self.passes.network, stage, share):
             target = self.domains["target"]
-            sample = target.subset((~target.blank()).nonzero()[:_STATISTICS_SAMPLE, 0])
+            sample = target.subset(target.sample(_STATISTICS_SAMPLE))
             self.passes.with_own_statistics(sample, layers, keep=True)
         return bool(layers)
 
@@ -331,7 +331,10 @@ class Trainer:
         else:
             self.target = self.passes.evaluate(domain, exact=last)
         when = f"epoch {position.epoch} of {stage.name}"
-        return self.guard.examine(self.target, when, self._supervision, only_statistics=not learnt)
+        share = 1 if stage.batch_statistics is None else stage.batch_statistics
+        opening = last and set(position.finished) <= {SOURCE}
+        early_statistics = opening and not learnt and share < 1
+        return self.guard.examine(self.target, when, self._supervision, early_statistics)
 
     @property
     def _supervision(self) -> Supervision:

@@ -19,6 +19,8 @@ Kind = Literal["weight", "norm", "other"]
 
 _EPSILON = {"adam": 1e-8, "relative_adam": 1e-15}
 """Large weights get small gradients, so the usual epsilon would depend on their scale."""
+_SIZE_OF_ZEROS = 1e-3
+"""The least size of a tensor that starts at zero, which would never move. It is Adafactor's."""
 _WEIGHTED = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.MultiheadAttention
 _WEIGHT_NAMES = ("weight", "in_proj_weight", "parametrizations.weight.original1")
 
@@ -112,9 +114,10 @@ class Optimizer:
         if self._kind == "relative_adam":
             # As Adafactor's relative steps (Shazeer and Stern, 2018). The rates stay on the device.
             for each in parameters:
-                self._step_alike(
-                    [each], each.value.norm() * (each.rate / each.value.numel() ** 0.5)
+                size = torch.maximum(
+                    each.value.norm() / each.value.numel() ** 0.5, self._buffers(each)[3]
                 )
+                self._step_alike([each], each.rate * size)
         else:
             for (rate, _), group in groupby(parameters, key=lambda p: (p.rate, p.momentum)):
                 self._step_alike(list(group), rate)
@@ -159,5 +162,7 @@ class Optimizer:
         if parameter.name not in self.state:
             value = parameter.value
             more = [torch.zeros_like(value), value.new_zeros(())] if self._is_adam else []
+            if self._kind == "relative_adam":
+                more.append(_SIZE_OF_ZEROS * (value.norm() == 0))
             self.state[parameter.name] = [torch.zeros_like(value), *more]
         return self.state[parameter.name]

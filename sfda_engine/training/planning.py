@@ -1,11 +1,11 @@
 """Putting the plugins' stages in order, with the user's changes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from sfda_engine.errors import InputError, some
-from sfda_engine.hookspecs import ADAPT, SOURCE, STAGE_FLAGS
+from sfda_engine.hookspecs import ADAPT, SOURCE
 from sfda_engine.plugin.composition import Composition
 from sfda_engine.plugin.selection import needs
 from sfda_engine.settings import validated
@@ -21,7 +21,10 @@ class Planned:
 
 
 def plan_stages(
-    composition: Composition, setup: Setup, changes: Mapping[str, Mapping[str, Any]]
+    composition: Composition,
+    setup: Setup,
+    changes: Mapping[str, Mapping[str, Any]],
+    from_adapt: Callable[[str], Mapping[str, Any]],
 ) -> list[Planned]:
     """`source` first, then the rest in command-line order around the shared `adapt` stage."""
     offers = _offers(composition, setup)
@@ -59,8 +62,7 @@ def plan_stages(
         own_changes = changes.get(name, {})
         if planned.stage.shared and shared:
             _join(planned, shared[0])
-            flags = {key: x for key, x in changes.get(ADAPT, {}).items() if key in STAGE_FLAGS}
-            own_changes = {**flags, **own_changes}
+            own_changes = {**own_changes, **from_adapt(name)}
         planned.stage = _settled(planned.stage, setup, own_changes)
     for planned in (planned for planned in plan if planned.stage.depth == "head"):
         taking_part = [s for s in composition.selections if s.name in planned.plugins]

@@ -1,8 +1,9 @@
 """Field trials that tuned no default: other models, faults and class mixes.
 
-    SFDA_DATA=... python tests/benchmarks/unseen_trials.py WORK_FOLDER [DRAW]
+    SFDA_DATA=... python tests/benchmarks/unseen_trials.py WORK_FOLDER
 
-It extends the trials.py that lies beside the data folder. Each DRAW is another set of cases.
+It extends the trials.py that lies beside the data folder. Once these cases have shaped a design,
+they no longer test it: replace them.
 """
 
 import random
@@ -16,34 +17,29 @@ sys.path.insert(0, str(data_folder().parent))
 import trials
 from trials import TEN, Model
 
-work, draw = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 0
-rng = random.Random(draw)
+rng = random.Random(0)
 others = sorted(set(trials.cases(everything=True)) - set(trials.cases(everything=False)))
-cases = rng.sample(others, 20)
+cases = rng.sample(others, 40)[20:]  # The first twenty tuned the defaults.
 
-RESNET, MOBILENET = "resnet18.a1_in1k", "mobilenetv3_small_100.lamb_in1k"
-ANIMALS = ("bird", "cat", "deer", "frog")
+RESNET, MOBILENET = "resnet18.tv_in1k", "mobilenetv3_small_100.lamb_in1k"
+VIT, VEHICLES = "vit_tiny_patch16_224.augreg_in21k_ft_in1k", ("airplane", "ship", "truck")
 MODELS = {
-    "web-resnet": Model(
-        RESNET, 80, "caltech", ("amazon", "desk", "glare"), TEN, "adamw", 5e-4, seed=1
+    "desk-resnet": Model(RESNET, 80, "desk", ("amazon", "caltech"), TEN, seed=5),
+    "shop-mobilenet": Model(
+        MOBILENET, 112, "amazon", ("desk", "vignette", "smear"), TEN, "adamw", 3e-4, seed=6
     ),
-    "photo-mobilenet": Model(
-        MOBILENET, 96, "photo", ("cartoon", "blocks"), None, "adamw", 5e-4, seed=2
-    ),
-    "shop-convnext": Model(
-        "convnext_atto.d2_in1k", 64, "amazon", ("caltech", "grey"), TEN, "adamw", 2e-4, seed=3
-    ),
-    "animals-resnet": Model(
-        "resnet18.tv_in1k", 64, "cifar", ("speckle", "glare", "same"), ANIMALS, seed=4
+    "web-vit": Model(VIT, 80, "caltech", ("amazon", "posterised"), TEN, "adamw", 1e-4, 0.1, seed=7),
+    "vehicles-resnet": Model(
+        RESNET, 64, "cifar", ("stripes", "vignette", "same"), VEHICLES, seed=8, images=350
     ),
 }
 trials.MODELS |= MODELS
 trials.FAULTS |= {
-    "glare": lambda x, rng: x + np.linspace(0, 140, len(x))[:, None, None],
-    "blocks": lambda x, rng: x[::2, ::2].repeat(2, axis=0).repeat(2, axis=1),
-    "grey": lambda x, rng: x.mean(axis=2, keepdims=True).repeat(3, axis=2),
-    "speckle": lambda x, rng: np.where(rng.random((*x.shape[:2], 1)) < 0.02, 255, x),
+    "vignette": lambda x, rng: x * np.outer(*2 * [np.hanning(len(x) + 8)[4:-4]])[:, :, None],
+    "smear": lambda x, rng: np.mean([np.roll(x, shift, axis=1) for shift in range(7)], axis=0),
+    "posterised": lambda x, rng: x // 64 * 64,
+    "stripes": lambda x, rng: x + 25 * np.sin(np.arange(len(x)))[:, None, None],
 }
 for name, model in MODELS.items():
     cases += [(name, shift, mix) for shift in model.shifts for mix in rng.sample(trials.MIXES, 2)]
-print(trials.run(work, cases, {}, "unseen"))
+print(trials.run(Path(sys.argv[1]), cases, {}, "unseen"))

@@ -1,3 +1,4 @@
+import tomllib
 from unittest import mock
 
 import numpy as np
@@ -250,3 +251,36 @@ def test_images_past_the_graphs_limit_follow_their_neighbours(run, tmp_path, mon
     result = run(checkpoint=model, target=target, **SERVED | {"plugin": ["auto", spy]})
     assert result.accuracy_after > result.accuracy_before + 5
     assert torch.load(f"{spy}.pt").bincount().tolist() == pytest.approx([60] * 3, abs=4)
+
+
+def test_typed_options_beat_a_saved_config_in_both_stages(run, tmp_path):
+    first = run(plugin="auto", epochs=None, depth="all", set={"deepen.batch_size": 20})
+    options = {
+        "config": first.folder / "config.toml",
+        "quiet": True,
+        "set": {"deepen.learning_rate": 0.5},
+    }
+    again = sfda_engine.adapt(out=tmp_path / "b", epochs=3, learning_rate=1e-4, **options)
+    saved = tomllib.loads((again.folder / "config.toml").read_text())
+    keys = ("epochs", "learning_rate", "batch_size")
+    assert [saved["deepen"][key] for key in keys] == [3, 0.5, 20]
+    assert [saved["adapt"][key] for key in keys] == [3, 1e-4, 64]
+
+
+def test_its_labels_alone_bring_neither_statistics_nor_a_new_classifier(run, stripes, no_guard):
+    result = run(plugin=["shot", "auto:labels"], set={"auto.settled_below": 0})
+    moved = changed(weights(result), weights(stripes / "model"))
+    assert moved
+    assert not any("classifier" in key for key in moved)
+    assert "statistics" not in result.reason
+
+
+def test_relative_steps_move_a_tensor_that_starts_at_zero(run, tmp_path, no_guard):
+    model, images, labels = colour_task()
+    options = SERVED | {
+        "plugin": "shot",
+        "depth": "head",
+        "set": {"adapt.optimizer": "relative_adam"},
+    }
+    result = run(checkpoint=model, target=toy.save(tmp_path / "t.npz", images, labels), **options)
+    assert weights(result)["0.neck.0.weight"].abs().max() > 0

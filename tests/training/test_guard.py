@@ -13,12 +13,16 @@ TRUTH = torch.arange(400) % 10
 SOME_WRONG = torch.where(torch.arange(400) % 7 == 0, TRUTH ^ 1, TRUTH)
 
 
-def judged(labels, source=TRUTH, margin=4, copies=1, supervision=None, **settings):
+def judged(labels, source=TRUTH, margin=4, copies=1, supervision=None, prior=None, **settings):
     """Each class is a cluster, and the source model gave it the labels `source`."""
     generator = torch.Generator().manual_seed(0)
     features = F.one_hot(TRUTH).repeat(1, 4) + 0.2 * torch.randn(400, 40, generator=generator)
     logits = margin * F.one_hot(source, 10) + 0.5 * torch.randn(400, 10, generator=generator)
-    reference = Reference.of(Outputs(features.repeat(copies, 1), logits.repeat(copies, 1)))
+    reference = Reference.of(
+        Outputs(features.repeat(copies, 1), logits.repeat(copies, 1)),
+        torch.arange(400 * copies),
+        prior,
+    )
     now = F.one_hot(labels, 10).float().repeat(copies, 1)
     return health.judge(reference, now, GuardSettings(**settings), supervision or Supervision())
 
@@ -173,3 +177,32 @@ def test_an_estimated_prior_is_mentioned_only_if_a_plugin_uses_it(run, tmp_path)
     target = toy.save(tmp_path / "one.npz", images[labels == 1])
     assert "--class-prior uniform" in run(plugin="shot", target=target).reason
     assert "--class-prior" not in run(plugin="self-training", target=target).reason
+
+
+def test_a_class_that_the_given_prior_rules_out_may_vanish():
+    without_the_last = TRUTH.clamp_max(8)
+    assert judged(without_the_last).warning
+    assert not judged(without_the_last, prior=(torch.arange(10) < 9) / 9).warning
+
+
+def test_a_second_epoch_does_not_excuse_harmful_statistics(run, tmp_path):
+    images, labels = toy.stripes(360, seed=4)
+    rows = (labels == 0) | (torch.arange(360).numpy() < 24)
+    target = toy.save(tmp_path / "t.npz", images[rows], labels[rows])
+    options = {"plugin": "bn-stats", "epochs": None, "set": {"bn-stats.epochs": 2}}
+    result = run(target=target, class_prior="uniform", **options)
+    assert history(result)[-1]["accuracy"] < result.accuracy_before - 10
+    assert result.verdict == "kept_source"
+
+
+def test_blank_frames_and_copies_do_not_crowd_out_its_sample(run, tmp_path, monkeypatch):
+    sizes, judge = [], health.judge
+    monkeypatch.setattr(
+        health, "judge", lambda seen, *x: sizes.append(len(seen.rows)) or judge(seen, *x)
+    )
+    images = toy.stripes(96, seed=1)[0]
+    crowded = images[[0] * 2100 + list(range(96))]
+    crowded[:1200] = 150
+    for name, frames in {"plain": images, "crowded": crowded}.items():
+        run(target=toy.save(tmp_path / f"{name}.npz", frames), depth="head", epochs=1)
+    assert sizes[0] == sizes[1] > 48

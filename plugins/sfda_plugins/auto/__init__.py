@@ -58,7 +58,7 @@ MANIFEST = Manifest(
     factory="sfda_plugins.auto.plugin:Auto",
     settings=AutoSettings,
     defaults={"depth": "auto"},
-    presets={"demo": {"adapt.epochs": 1, "deepen.epochs": 10}},
+    presets={"demo": {"adapt.epochs": 1}},
     terms=("pseudo_label",),
     includes={
         # Early layers see light and texture. The statistics of later ones follow the class mix.

@@ -77,6 +77,8 @@ class Auto:
         biased = evenness(class_shares(logits.argmax(dim=1), setup.classes)) < settings.biased_below
         # A digit net starts from random weights, so its features suit nothing but its source.
         if not ((shifted and biased) or setup.small_backbone):
+            if setup.deepest != "all" and not shifted:
+                return f"--depth {setup.deepest} freezes the layers whose statistics show a shift"
             return "nothing shows that they need training"
         if setup.prior_given:
             even = evenness(context.class_prior) >= settings.even_from

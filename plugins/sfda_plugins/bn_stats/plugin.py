@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from sfda_engine import Context, Setup, Stage, Step, Stream, hookimpl
+from sfda_engine import Context, InputError, Setup, Stage, Step, Stream, during, hookimpl
 from sfda_engine.functional import information_before_and_after
 from sfda_plugins.bn_stats import BnStatsSettings
 
@@ -20,8 +20,10 @@ class BnStats:
     @hookimpl
     def stages(self, setup: Setup) -> list[Stage]:
         trial, layers = self.settings.only_if_better, self.settings.layers
-        if trial and (setup.deepest == "head" or setup.sizes["target"] < _FEWEST):
+        if trial and setup.deepest == "head":
             return []
+        if not trial and layers < 1 and setup.deepest != "all":
+            raise InputError("bn-stats.layers counts from the input, so it needs --depth all.")
         stage = Stage(
             name="bn-stats",
             epochs=1,
@@ -37,6 +39,7 @@ class BnStats:
         return [stage]
 
     @hookimpl
+    @during(stage="bn-stats")
     def start_stage(self, context: Context) -> Stage | str:
         network, trial, stage = context.network, self.settings.only_if_better, context.stage
         parts = [network.backbone] * (stage.depth != "head")
@@ -45,9 +48,10 @@ class BnStats:
             return "there is no BatchNorm layer to update"
         if context.narrow and stage.batch_statistics is None:
             return "the target seems to be one class, whose statistics would only do harm"
-        shown = (~context.blank).nonzero()[:, 0]
+        shown = context.sample(len(context.target.logits))
         if trial:
-            sample = shown[:_SAMPLE]
+            if len(sample := shown[:_SAMPLE]) < _FEWEST:
+                return "there are too few images to tell"
             logits = context.target.logits[sample], context.with_own_statistics(sample)
             if not self._is_better(*logits) or not context.affords(stage):
                 return "the target's own statistics are no better"
@@ -62,6 +66,7 @@ class BnStats:
         return now > was + self.settings.least_gain * (changed < self.settings.decisive_change)
 
     @hookimpl
+    @during(stage="bn-stats")
     def losses(self, step: Step) -> dict[str, Tensor]:
         with torch.no_grad():
             step.forward(mode="statistics")
