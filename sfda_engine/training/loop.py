@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -261,9 +261,16 @@ class Trainer:
             self.passes.with_own_statistics(sample, layers, keep=True)
         return bool(layers)
 
-    def _say(self, note: str) -> None:
-        self.position.notes.append(note)
-        self.reporter.say(note, "bold")
+    @property
+    def _say(self) -> Callable[[str], None]:
+        """It holds no reference to the trainer, which would then outlive its run in a cycle."""
+        notes, reporter = self.position.notes, self.reporter
+
+        def say(note: str) -> None:
+            notes.append(note)
+            reporter.say(note, "bold")
+
+        return say
 
     def _modules(self, stage: Stage, hooks: Hooks) -> dict[str, nn.Module]:
         seed_everything(self.seed, stage.name, "modules")

@@ -37,7 +37,9 @@ def test_the_key_covers_files_preprocessing_weights_and_statistics(stripes, tmp_
 def test_the_least_recently_used_go_first_and_damage_is_a_miss(monkeypatch, tmp_path):
     monkeypatch.setenv("SFDA_CACHE", str(tmp_path))
     monkeypatch.setattr(feature_cache, "CAP_BYTES", 4 * 4400)
-    entry = feature_cache.Entry(torch.zeros(10, 100), torch.zeros(10, dtype=torch.long), {})
+    entry = feature_cache.Entry(
+        torch.zeros(10, 100), torch.zeros(10, dtype=torch.long), torch.zeros(10), {}
+    )
     for age, key in enumerate("abcde"):
         feature_cache.save((key,), entry)
         os.utime(max(tmp_path.iterdir(), key=os.path.getmtime), (age, age))
