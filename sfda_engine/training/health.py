@@ -137,7 +137,7 @@ def judge(
         warning = f"{lost:.0%} of the source model's confident labels changed, to no clear gain"
     else:
         warning = f"similar images' labels split (consistency {was:.2f}, then {now:.2f})"
-    return Health(figures, warning, max(trust * excess, vanished) > settings.collapse)
+    return Health(figures, warning, trust * max(excess, vanished) > settings.collapse)
 
 
 def _confident_rows(logits: Tensor) -> Tensor:
