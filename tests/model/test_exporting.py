@@ -25,7 +25,8 @@ def test_a_plain_model_adapts_and_leaves_with_the_keys_that_came(
     given = {f"module.{key}": value.clone() for key, value in model.state_dict().items()}
     torch.save({"state_dict": given}, tmp_path / "in.pt")
     result = run(checkpoint=tmp_path / "in.pt", backbone=name, image_size=32, depth=depth)
-    sfda_engine.export(result.folder, format="state-dict", out=tmp_path / "out.pt")
+    # An untrained network's verdict is chance, and may be `worse`.
+    sfda_engine.export(result.folder, format="state-dict", out=tmp_path / "out.pt", force=True)
 
     exported = torch.load(tmp_path / "out.pt")
     assert [(k, v.shape) for k, v in exported.items()] == [(k, v.shape) for k, v in given.items()]
