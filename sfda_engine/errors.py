@@ -23,6 +23,11 @@ def some(names: Iterable[object], most: int = 5) -> str:
     return ", ".join(shown[:most]) + rest
 
 
+def first_line(error: Exception) -> str:
+    """Of a library's message, which may run to pages."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """An error for a name that is not among `known`, with the nearest ones."""
     choices = sorted(known)

@@ -1,7 +1,7 @@
 """Typed settings, and their errors in the user's terms."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
@@ -12,6 +12,10 @@ class Settings(BaseModel):
     """Base of all settings: frozen, finite, and with no unknown keys."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True, defer_build=True)
+
+    def but(self, **changes: Any) -> Self:
+        """A checked copy with some fields changed."""
+        return self.model_validate({**vars(self), **changes})
 
 
 def checked_depth(value: object) -> object:

@@ -47,6 +47,31 @@ def close(actual, expected, tolerance=1e-5):
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
+def shaken(model):
+    """Fresh networks have zeros and ones that would hide a tensor that failed to load."""
+    torch.manual_seed(0)
+    for name, value in model.state_dict().items():
+        if value.is_floating_point():
+            value += (0.1 if "running_var" in name else 0.01) * torch.rand_like(value)
+    return model.eval()
+
+
+@torch.no_grad()
+def responsive(model, size=64):
+    """With its default statistics, a fresh network gives every image the same outputs."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+    model.train()(torch.randn(8, 3, size, size) * torch.rand(8, 3, 1, 1) + torch.randn(8, 3, 1, 1))
+    return model.eval()
+
+
+def flip_a_byte(path, place):
+    content = bytearray(path.read_bytes())
+    content[place] ^= 0x55
+    path.write_bytes(content)
+
+
 def logits_of(*rows):
     return torch.tensor(rows).log()
 

@@ -65,7 +65,7 @@ def train_source(
 
 def execute(asked: Request, reporter: Reporter) -> Result:
     folder, config = asked.folder, asked.options.config
-    if folder.is_finished:
+    if asked.resuming and folder.is_finished:
         reporter.say(f"{folder.path} is already finished.")
         result = Result.load(folder.path)
     elif config.devices > 1 and "WORLD_SIZE" not in os.environ:
@@ -93,10 +93,10 @@ def _run(asked: Request, reporter: Reporter) -> Result:
     resolved = (
         jobs[0].resolved() if len(jobs) == 1 else as_config(config.model_dump(), options.asked)
     )
-    if not asked.resuming:
-        folder.create(resolved)
     planned = time.perf_counter()
     with folder.locked():
+        if not asked.resuming:
+            folder.create(resolved)
         try:
             loaded = [job.load() for job in jobs]
             folder.check_inputs([each.fingerprints() for each in loaded])
@@ -113,7 +113,9 @@ def _run(asked: Request, reporter: Reporter) -> Result:
             raise
         result = None
         if folder.writes:
-            ending = Conclusion(config.open_set, config.guide, config.report, asked.scores_only)
+            ending = Conclusion(
+                config.open_set, config.guide, config.report, config.embed_photos, asked.scores_only
+            )
             model, skipped = jobs[0].model, [entry for each in loaded for entry in each.skipped]
             if len(jobs) > 1:
                 for job, data, place, own in zip(jobs, loaded, places, found, strict=True):

@@ -12,8 +12,9 @@ from torch import Tensor
 from sfda_engine import ranks
 from sfda_engine.api.options import IMAGE_OPTIONS, Options, as_config
 from sfda_engine.api.recipe import RunRecipe
-from sfda_engine.api.run_data import Loaded, RunData, list_sets
+from sfda_engine.api.run_data import Loaded, RunData, list_sets, with_white_levels
 from sfda_engine.api.starting_point import starting_point
+from sfda_engine.api.verification import verify
 from sfda_engine.data.bank import Bank, Domain
 from sfda_engine.data.shares import read_shares
 from sfda_engine.data.source_predictions import read_source_predictions
@@ -44,7 +45,7 @@ class Job:
     ) -> None:
         config = options.config
         self._options, self._reporter, self._recipe = options, reporter, RunRecipe(options)
-        sets = list_sets(options, source)
+        listed = list_sets(options, source)
         given = config.source_predictions
         self._predictions = read_source_predictions(Path(given)) if given else None
 
@@ -52,11 +53,15 @@ class Job:
         self._imported, classes = starting_point(
             options,
             checkpoint,
-            sets.get("source"),
+            listed["source"][0] if "source" in listed else None,
             self._predictions.classes if self._predictions else None,
         )
-        network, preprocessing = self._imported.network, self._imported.preprocessing
+        sets, preprocessing = with_white_levels(listed, self._imported.preprocessing)
+        network = self._imported.network
         self.model = Model([network], classes, preprocessing)
+        self._verified = config.verify and verify(
+            self.model, Path(config.verify), list(sets.values()), config.data_root
+        )
         self._data = RunData(sets, self.model, config.open_set, config.shots, reporter)
         self._prior = _given_prior(config.class_prior, classes)
         sizes, small = self._data.sizes(), network.architecture.backbone in DIGIT_NETS
@@ -73,6 +78,10 @@ class Job:
             trained=checkpoint is not None,
             open_set=config.open_set,
         )
+        if network.architecture.cut == () and config.depth == "head":
+            raise InputError(
+                "this model ends in no linear layer, so it has no head. Use --depth 1."
+            )
         self._plan = self._recipe.plan(self._setup)
         self._shape_head()
         runtime = Runtime.choose(config.device, config.precision, preprocessing)
@@ -86,9 +95,14 @@ class Job:
 
     def _shape_head(self) -> None:
         network = self._imported.network
-        for stage in (planned.stage for planned in self._plan):
+        for planned in self._plan:
+            stage = planned.stage
             if stage.name == SOURCE and stage.head:
                 network.replace_head(stage.head)
+            if stage.depth == "head" and network.architecture.cut == ():
+                planned.stage = stage = stage.but(
+                    depth=1, trains=("backbone",)
+                )  # Its last stage is all the head that it has.
             stepped = ({*(phase.steps or stage.trains)} - {"backbone"} for phase in stage.phases)
             if stage.depth == "head" and {"neck"} in stepped and not network.architecture.head.neck:
                 network.add_adapter()
@@ -98,7 +112,7 @@ class Job:
         options = self._options.config.model_dump()
         if not self._setup.trained:
             options["backbone"] = self._imported.network.architecture.backbone
-        images = self.model.preprocessing.model_dump(include=set(IMAGE_OPTIONS))
+        images = self.model.preprocessing.model_dump(include=set(IMAGE_OPTIONS) - {"white_level"})
         return as_config(options | images, self._recipe.resolved(self._plan))
 
     @cached_property
@@ -114,9 +128,7 @@ class Job:
         first_pass = self._costs.exact * images
         if guide := self._guide:
             each = seconds_per_image(guide.network, guide.runtime, exact=False)
-            first_pass += (
-                each * sizes["target"] * (not self._guide_bank.has_features(guide.encoder))
-            )
+            first_pass += each * self._guide_bank.not_encoded(guide.encoder)
         numbered = self._setup.trained and not (config.classes or self._imported.classes)
         hint = " (numbered; --classes names them)" * numbered
         facts = [
@@ -124,6 +136,12 @@ class Job:
             ("classes", f"{len(self.model.classes)}: {some(self.model.classes)}{hint}"),
             *self._data.describe(),
             ("images", self.model.preprocessing.describe()),
+            *([("verified", self._verified)] if self._verified else []),
+            *(
+                [("class prior", _in_words(self._prior, self.model.classes))]
+                if self._prior is not None
+                else []
+            ),
             *([("guide", f"{config.guide}, for pseudo-labels only")] if guide else []),
             ("device", self._passes.runtime.describe()),
         ]
@@ -191,6 +209,11 @@ def _given_prior(option: str, classes: list[str]) -> Tensor | None:
     if not Path(option).is_file():
         raise InputError(f"--class-prior takes auto, uniform or a file, and there is no {option}.")
     return read_shares(Path(option), classes)
+
+
+def _in_words(prior: Tensor, classes: list[str]) -> str:
+    order = prior.argsort(descending=True, stable=True).tolist()
+    return some((f"{classes[index]} {prior[index]:.1%}" for index in order), 10)
 
 
 def check_alike(jobs: Sequence[Job]) -> None:

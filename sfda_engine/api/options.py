@@ -1,5 +1,6 @@
 """A run's options. Flags beat the config file, which beats the presets."""
 
+import ast
 import os
 import re
 import tomllib
@@ -11,6 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from sfda_engine.api.presets import DEMO, PRESETS
+from sfda_engine.data.suffixes import is_image_name
 from sfda_engine.errors import InputError, unknown
 from sfda_engine.files import read_text
 from sfda_engine.hookspecs import ADAPT
@@ -19,12 +21,24 @@ from sfda_engine.settings import Settings, checked_depth, validated
 
 DEFAULT_PLUGIN = "auto"
 DEFAULT_BACKBONE = "resnet50"
-CONFIG_VERSION = 1
+CONFIG_VERSION = 2
 
-IMAGE_OPTIONS = ("image_size", "mean", "std", "crop", "resize", "interpolation", "flip")
+IMAGE_OPTIONS = (
+    "image_size",
+    "mean",
+    "std",
+    "crop",
+    "resize",
+    "interpolation",
+    "flip",
+    "bgr",
+    "white_level",
+)
+MODEL_OPTIONS = ("backbone", "backbone_argument", "weights", "head_activation", "classes")
+_REPEATABLE = ("source", "checkpoint", "target", "labeled_target", "eval")
 _SETS = ("source", "target", "labeled_target", "eval", "source_validation")
 _DATA = (*_SETS, "checkpoint", "source_predictions")
-_PATHS = (*_DATA, "data_root", "classes", "class_prior", "guide")
+_PATHS = (*_DATA, "data_root", "classes", "class_prior", "guide", "verify")
 STAGE_FLAGS = ("epochs", "batch_size", "learning_rate")
 _OBJECT = "<Python object"
 _DURATION, _UNITS = r"(\d+(?:\.\d+)?)(h|min|m|s)", {"h": 3600, "m": 60, "s": 1}
@@ -55,6 +69,26 @@ def _seconds(value: object) -> object:
     return sum(float(n) * _UNITS[unit[0]] for n, unit in re.findall(_DURATION, text))
 
 
+def _keywords(value: Any) -> object:
+    """From `key=value` texts, whose values are Python's literals or else plain words."""
+    if isinstance(value, Mapping):
+        return value
+    keywords = {}
+    for key, equals, text in (each.partition("=") for each in _listed(value)):
+        if not equals:
+            raise ValueError("write KEY=VALUE")
+        try:
+            keywords[key.strip()] = ast.literal_eval(
+                text.capitalize() if text in ("true", "false") else text
+            )
+        except (ValueError, SyntaxError):
+            keywords[key.strip()] = text
+    return keywords
+
+
+Activation = Literal[
+    "relu", "gelu", "silu", "tanh", "elu", "leaky_relu", "hardswish", "sigmoid", "none"
+]
 Names = Annotated[list[str], BeforeValidator(_listed), Field(default_factory=list)]
 Numbers = Annotated[list[float], BeforeValidator(_numbers)]
 
@@ -66,23 +100,29 @@ class Config(Settings):
     preset: Names
     checkpoint: Names
     backbone: str | None = None
+    backbone_argument: Annotated[dict[str, Any], BeforeValidator(_keywords)] | None = None
+    weights: Literal["ema", "plain"] | None = None
+    head_activation: Activation | None = None
+    verify: str | None = None
     classes: str | list[str] | None = None
     source: Names
     source_validation: str | None = None
     source_predictions: str | None = None
-    target: str | None = None
-    labeled_target: str | None = None
+    target: Names
+    labeled_target: Names
     shots: int | None = Field(default=None, ge=1)
-    eval: str | None = None
+    eval: Names
     data_root: str | None = None
     open_set: bool = False
-    image_size: int | None = None
+    image_size: int | str | list[int] | None = None
     mean: Numbers | None = None
     std: Numbers | None = None
     crop: float | None = None
     resize: str | None = None
     interpolation: str | None = None
     flip: bool | None = None
+    bgr: bool | None = None
+    white_level: int | None = None
     depth: Annotated[Literal["auto", "head", "all"] | int, BeforeValidator(_any_depth)] = "all"
     guide: str | None = None
     class_prior: str = "auto"
@@ -92,6 +132,7 @@ class Config(Settings):
     device: str = "auto"
     devices: int = Field(default=1, ge=1)
     report: bool = True
+    embed_photos: bool = False
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
     @property
@@ -154,7 +195,7 @@ def resolve(given: Mapping[str, Any], config_file: Path | None, main_stage: str)
         defaults |= _own_keys(selection, selection.pinned)
     if first.checkpoint:
         defaults.pop("backbone", None)
-    if any(path.endswith(".npz") for path in [*first.source, first.target or ""]):
+    if any(_npz_file(path) for path in [*first.source, *first.target]):
         defaults.setdefault("flip", False)  # Such files mostly hold digits or letters.
     if first.is_demo and needs(selections, "labeled_target"):
         defaults["shots"] = 3
@@ -188,11 +229,14 @@ def _read_config(path: Path, main_stage: str) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         hint = " Put Windows paths in 'single quotes'." if "\\" in read_text(path) else ""
         raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
-    if content.pop("format_version", CONFIG_VERSION) != CONFIG_VERSION:
+    if content.pop("format_version", CONFIG_VERSION) not in range(1, CONFIG_VERSION + 1):
         raise InputError(f"{path} was written by a newer sfda-engine. Upgrade to use it.")
     options = {key.replace("-", "_"): v for key, v in content.items() if not isinstance(v, dict)}
     tables = {key: value for key, value in content.items() if isinstance(value, dict)}
-    nested = tables.pop("set", {})
+    nested, options["backbone_argument"] = (
+        tables.pop("set", {}),
+        tables.pop("backbone_argument", options.get("backbone_argument")),
+    )
     return _flatten({**options, "set": tables | nested}, path.parent, main_stage, {})
 
 
@@ -212,8 +256,8 @@ def _flatten(
         if not isinstance(value, str | os.PathLike):
             objects[placeholder := f"{_OBJECT} as {name} {position + 1}>"] = value
             return placeholder
-        path = folder / Path(value).expanduser()
-        return os.path.abspath(path) if path.exists() else os.fspath(value)  # noqa: PTH100
+        path = Path(os.path.normpath((folder / Path(value).expanduser()).absolute()))
+        return str(path) if (_npz_file(str(path)) or path).exists() else os.fspath(value)
 
     flat: dict[str, Any] = {}
     for name, value in given.items():
@@ -227,11 +271,35 @@ def _flatten(
             flat[f"{main_stage}.{name}"] = value
         elif name not in _PATHS or (name == "classes" and isinstance(value, list | tuple)):
             flat[name] = value
-        elif name in ("source", "checkpoint") and isinstance(value, list | tuple):
-            flat[name] = [located(name, each, position) for position, each in enumerate(value)]
+        elif (
+            name in _REPEATABLE and isinstance(value, list | tuple) and not _is_one_set(name, value)
+        ):
+            several = [located(name, each, position) for position, each in enumerate(value)]
+            flat[name] = (
+                several if name in ("source", "checkpoint") else list(dict.fromkeys(several))
+            )
         else:
             flat[name] = located(name, value)
     return assignments(given.get("set") or {}) | flat
+
+
+def _npz_file(path: str) -> Path | None:
+    """Less any `:SPLIT`."""
+    match = re.fullmatch(r"(.*\.npz)(:\w+)?", path)
+    return Path(match[1]) if match else None
+
+
+def _is_one_set(name: str, items: Sequence[Any]) -> bool:
+    """In Python a list may be a dataset itself, of images, their files, pairs or dicts."""
+    if name == "checkpoint" or not items:
+        return False
+    if isinstance(first := items[0], str | os.PathLike):
+        return isinstance(first, Path) and all(is_image_name(str(each)) for each in items)
+    return (
+        isinstance(first, tuple | Mapping)
+        or hasattr(first, "shape")
+        or not hasattr(first, "__len__")
+    )
 
 
 def _located_plugin(typed: str, folder: Path) -> str:

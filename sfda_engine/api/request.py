@@ -1,7 +1,6 @@
 """The checks on a run that need no torch, so that a slip is refused at once."""
 
 import time
-import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -10,14 +9,14 @@ from typing import Any
 
 from sfda_engine.api.options import Config, Options, resolve
 from sfda_engine.errors import InputError
-from sfda_engine.files import PathLike, read_text
+from sfda_engine.files import PathLike
 from sfda_engine.hookspecs import ADAPT, SOURCE
 from sfda_engine.plugin.selection import check_needs
 from sfda_engine.results.folder import RunFolder
 
 _ADAPTATION_ONLY = (
     *("plugin", "checkpoint", "target", "labeled_target", "shots", "source_predictions"),
-    *("open_set", "guide"),
+    *("open_set", "guide", "verify", "embed_photos"),
 )
 _MAY_CHANGE_ON_RESUMING = {"device", "devices", "budget"}
 
@@ -73,7 +72,8 @@ def request(
 def _resumption(folder: RunFolder, given: Mapping[str, Any], moved: bool) -> Request:
     if not folder.config.is_file():
         raise InputError(f"{folder.path} holds no run to resume: it has no {folder.config.name}.")
-    stage = ADAPT if tomllib.loads(read_text(folder.config)).get("plugin") else SOURCE
+    folder.check_resumable()
+    stage = ADAPT if folder.read_config().get("plugin") else SOURCE
     saved, options = (resolve(flags, folder.config, stage) for flags in ({}, given))
     then, now = (
         each.config.model_dump(exclude=_MAY_CHANGE_ON_RESUMING) for each in (saved, options)
@@ -100,6 +100,10 @@ def _check_adaptation(options: Options) -> None:
         raise InputError("--source-predictions stands in for --checkpoint and --source. Give one.")
     if checkpoints and sources and checkpoints != sources:
         raise InputError("give one --source for each --checkpoint, in the same order, or none.")
+    if config.verify and checkpoints != 1:
+        raise InputError("--verify checks one --checkpoint against its owner's probabilities.")
+    if config.embed_photos and not config.report:
+        raise InputError("--embed-photos is for the report, which --no-report leaves out.")
     if config.shots and config.labeled_target:
         raise InputError("--shots draws the labelled target images. Leave out --labeled-target.")
     if config.open_set and config.class_prior not in ("auto", "uniform"):

@@ -8,8 +8,11 @@ from torch import Tensor
 from sfda_engine.api.options import Options
 from sfda_engine.data import demo
 from sfda_engine.data.bank import Bank, Domain, Encoder
+from sfda_engine.data.bit_depth import surveyed
 from sfda_engine.data.classes import NO_LABEL, match_labels
-from sfda_engine.data.images import Images
+from sfda_engine.data.decoding import all_skipped
+from sfda_engine.data.images import Images, pooled
+from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.data.sources import open_images
 from sfda_engine.errors import InputError, some
 from sfda_engine.model.network import Model
@@ -19,29 +22,51 @@ from sfda_engine.training.sampling import derived_seed
 
 FEWEST_TARGET_IMAGES = 8
 _TRAINED_ON = ("source", "validation", "labeled_target")
+_USUAL_SPLITS = {"source": "train", "validation": "val"}
 
 
-def list_sets(options: Options, source: str | None) -> dict[str, Images]:
-    """By role, every set that the run reads."""
+def list_sets(options: Options, source: str | None) -> dict[str, list[Images]]:
+    """By role, every set that the run reads. Further `--eval` sets are `eval 2` and so on."""
     config = options.config
     if config.is_demo:
-        target = {"target": demo.handwritten_digits()} if options.selections else {}
-        return {"source": demo.printed_digits(), **target}
+        target = {"target": [demo.handwritten_digits()]} if options.selections else {}
+        return {"source": [demo.printed_digits()], **target}
     given = {
-        "source": source,
-        "validation": config.source_validation if source else None,
+        "source": [source] if source else [],
+        "validation": [config.source_validation] if source and config.source_validation else [],
         "target": config.target,
         "labeled_target": config.labeled_target,
-        "eval": config.eval,
     }
-    sets = {
-        role: open_images(options.value(path), config.data_root)
-        for role, path in given.items()
-        if path
+    given |= {f"eval {n}".removesuffix(" 1"): [x] for n, x in enumerate(config.eval, start=1)}
+    return {
+        role: [
+            open_images(options.value(x), config.data_root, _USUAL_SPLITS.get(role, "test"))
+            for x in paths
+        ]
+        for role, paths in given.items()
+        if paths
     }
+
+
+def with_white_levels(
+    listed: dict[str, list[Images]], preprocessing: Preprocessing
+) -> tuple[dict[str, Images], Preprocessing]:
+    """One set for each role. The target's level, or else the source's, becomes the model's, and
+    the sets that only score or label are read as that model would read them."""
+    given = preprocessing.white_level if preprocessing.clip else None
+    sets: dict[str, Images] = {
+        role: pooled([surveyed(each, given) for each in listed[role]])
+        for role in ("source", "target")
+        if role in listed
+    }
+    levels = [each.white_level for each in sets.values() if each.white_level]
+    level = levels[-1] if levels else preprocessing.white_level
+    for role in (role for role in listed if role not in sets):
+        usual = sets["source"].white_level if role == "validation" else level
+        sets[role] = pooled([surveyed(each, given, usual) for each in listed[role]])
     if "target" in sets:
         _check_size(sets["target"], len(sets["target"]))
-    return sets
+    return {role: sets[role] for role in listed}, preprocessing.but(white_level=level)
 
 
 def _check_size(target: Images, count: int) -> None:
@@ -79,6 +104,7 @@ class RunData:
             role: Bank(each, model.preprocessing, reporter) for role, each in sets.items()
         }
         self.sets, self._classes, self._shots = sets, classes, shots
+        self._reporter = reporter
         self._labels = {
             role: match_labels(images, classes, open_set and role not in _TRAINED_ON)
             for role, images in sets.items()
@@ -88,11 +114,9 @@ class RunData:
                 found = sorted({label for label in sets[role].labels if label})
                 raise InputError(
                     f"{sets[role].origin} needs labels{' for --shots' if role == 'target' else ''}"
-                    f", but has {some(found) or 'none'}. The model's classes are {some(classes)}."
+                    f", but has {some(found) or 'none'}. The model's classes are {some(classes)}. "
+                    "In a table, call their column `label`."
                 )
-            if labels is not None and role in _TRAINED_ON and NO_LABEL in labels:
-                names = (sets[role].names[row] for row in (labels == NO_LABEL).nonzero())
-                raise InputError(f"{sets[role].origin} has images with no class: {some(names)}.")
 
     def sizes(self) -> dict[str, int]:
         sizes = {role: len(images) for role, images in self.sets.items()}
@@ -108,16 +132,21 @@ class RunData:
                 labels = "labels used only to score"
             else:
                 labels = f"unlabelled ({some(found, 3)}: not classes)" if found else "unlabelled"
-            lines.append(
-                (role.replace("_", " "), f"{images.origin}: {len(images):,} images, {labels}")
-            )
+            notes = [f"{len(images):,} images", labels]
+            if (own := self._labels[role]) is not None and (lacking := int((own < 0).sum())):
+                notes.append(f"{lacking:,} with no label{' left out' * (role in _TRAINED_ON)}")
+            notes += [
+                f"white at {x.white_level}" for x in images.parts or [images] if x.white_level
+            ]
+            notes += [f"{len(images.passed_over):,} skipped"] * bool(images.passed_over)
+            lines.append((role.replace("_", " "), f"{images.origin}: {', '.join(notes)}"))
         if self._shots:
             lines.append(("shots", f"{self._shots} target labels a class, left out of the score"))
         return lines
 
     def not_encoded(self, encoder: Encoder) -> int:
         """How many images have no cached features yet."""
-        return sum(len(b.images) for b in self._banks.values() if not b.has_features(encoder))
+        return sum(bank.not_encoded(encoder) for bank in self._banks.values())
 
     def load(self, encoder: Encoder | None, seed: int) -> Loaded:
         """Decode every set: to the features of `encoder` if there is one, or else to pixels."""
@@ -127,11 +156,13 @@ class RunData:
             if encoder:
                 bank.features(encoder)
             rows, labels = bank.readable_rows(), self._labels[role]
+            if labels is not None and role in _TRAINED_ON:
+                rows = rows[labels[rows] != NO_LABEL]
             truths[role] = None if labels is None else labels[rows]
             domains[role] = Domain(bank, rows, truths[role] if role in _TRAINED_ON else None)
             skipped += [
-                {"set": role, "path": images.names[row], "reason": reason}
-                for row, reason in sorted(bank.skipped.items())
+                {"set": role, "path": name, "reason": reason}
+                for name, reason in all_skipped(images, bank.skipped).items()
             ]
         if "target" in domains:
             _check_size(self.sets["target"], len(domains["target"]))
@@ -139,25 +170,36 @@ class RunData:
             drawn = _draw_shots(truth, self._shots, len(self._classes), seed)
             target = domains["target"]
             domains["labeled_target"] = Domain(target.bank, target.rows[drawn], truth[drawn])
-        scored: dict[str, Scored] = {
-            role: Scored(domains[role], _unseen(domains[role], truths[role], domains))
-            for role in ("target", "eval")
-            if role in domains
+        taught = [
+            each.bank.digests[each.rows] for role, each in domains.items() if role in _TRAINED_ON
+        ]
+        scored = {
+            role: Scored(domain, self._unseen(role, domain, truths[role], taught))
+            for role, domain in domains.items()
+            if role not in _TRAINED_ON
         }
-        domains.pop("eval", None)
-        return Loaded(domains, scored, skipped)
+        trained_on = {role: each for role, each in domains.items() if not role.startswith("eval")}
+        return Loaded(trained_on, scored, skipped)
+
+    def _unseen(
+        self, role: str, domain: Domain, truth: Tensor | None, taught: list[Tensor]
+    ) -> Tensor | None:
+        """`truth`, less the labels of images whose digests are among those trained on."""
+        if truth is None or not taught:
+            return truth
+        seen = torch.isin(domain.bank.digests[domain.rows], torch.cat(taught))
+        if seen.all() and role != "target":
+            raise InputError(
+                f"every image of {self.sets[role].origin} is trained on, so it cannot score."
+            )
+        if seen.any():
+            self._reporter.say(
+                f"{int(seen.sum()):,} images of {role} are trained on, so they do not score."
+            )
+        return None if seen.all() else truth.masked_fill(seen, NO_LABEL)
 
 
 def _draw_shots(truth: Tensor, shots: int, classes: int, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(derived_seed(seed, "shots"))
     order = torch.randperm(len(truth), generator=generator)
     return torch.cat([order[truth[order] == label][:shots] for label in range(classes)])
-
-
-def _unseen(domain: Domain, truth: Tensor | None, domains: dict[str, Domain]) -> Tensor | None:
-    """`truth`, less the labels of images that are also trained on as labelled target images."""
-    taught = domains.get("labeled_target")
-    if truth is None or taught is None:
-        return truth
-    seen = torch.isin(domain.bank.digests[domain.rows], taught.bank.digests[taught.rows])
-    return None if seen.all() else truth.masked_fill(seen, NO_LABEL)

@@ -20,7 +20,7 @@ from sfda_engine.benchmarking.suites import SUITES, Suite
 from sfda_engine.benchmarking.table import Cell, Table, make_table
 from sfda_engine.benchmarking.tasks import Task, Tasks, find_tasks
 from sfda_engine.errors import InputError, some, unknown
-from sfda_engine.files import PathLike, read_text, write_atomically
+from sfda_engine.files import PathLike, parsing, read_json, read_text, write_atomically
 from sfda_engine.hookspecs import ADAPT
 from sfda_engine.plugin.selection import needs
 from sfda_engine.progress import Reporter
@@ -121,10 +121,12 @@ class _Grid:
             write_atomically(
                 path, json.dumps({"format_version": FORMAT_VERSION, "options": shared})
             )
-        saved = json.loads(read_text(path))
-        if saved["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{path} was written by a newer sfda-engine. Upgrade to go on.")
-        if changed := {key for key, _ in shared.items() ^ saved["options"].items()}:
+        with parsing(path):
+            saved = read_json(path)
+            if saved["format_version"] > FORMAT_VERSION:
+                raise InputError(f"{path} was written by a newer sfda-engine. Upgrade to go on.")
+            changed = {key for key, _ in shared.items() ^ saved["options"].items()}
+        if changed:
             raise InputError(
                 f"{self.folder} holds a benchmark with another {some(sorted(changed))}. "
                 "Give --out a new folder."

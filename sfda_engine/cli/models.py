@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -12,30 +12,40 @@ from sfda_engine.cli import options as o
 from sfda_engine.cli.options import option
 
 Model = Annotated[Path, typer.Argument(help="A run's folder, or its model file.")]
+Checkpoint = Annotated[str, typer.Argument(help="Anything that `run --checkpoint` takes.")]
 Images = Annotated[Path, typer.Argument(help="A folder, a list, CSV or npz file, or one image.")]
 
 
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
+
+
 def predict(
-    model: Model,
+    model: Checkpoint,
     images: Images,
     out: Annotated[Path | None, option(None, "The CSV file to write. Default: stdout.")] = None,
     probabilities: Annotated[
         bool, option(None, "Write a column a class, not the label.", "--probabilities")
     ] = False,
     overwrite: o.Overwrite = False,
+    backbone: o.Backbone = None,
+    backbone_argument: o.BackboneArgument = None,
+    weights: o.Weights = None,
+    head_activation: o.HeadActivation = None,
+    classes: o.Classes = None,
     data_root: o.DataRoot = None,
+    image_size: o.ImageSize = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    crop: o.Crop = None,
+    resize: o.Resize = None,
+    interpolation: o.Interpolation = None,
+    bgr: o.Bgr = None,
+    white_level: o.WhiteLevel = None,
     device: o.Device = None,
 ) -> None:
-    """Label images with a saved model."""
-    predictions = sfda_engine.predict(
-        model,
-        images,
-        out=out,
-        probabilities=probabilities,
-        overwrite=overwrite,
-        data_root=data_root,
-        device=device or "auto",
-    )
+    """Label images with a run's model, or with any checkpoint."""
+    predictions = sfda_engine.predict(**_given(locals()))
     if out is None:
         typer.echo(predictions.csv(), nl=False)
     else:
@@ -43,14 +53,27 @@ def predict(
 
 
 def evaluate(
-    model: Model,
+    model: Checkpoint,
     images: Images,
     as_json: o.Json = False,
+    backbone: o.Backbone = None,
+    backbone_argument: o.BackboneArgument = None,
+    weights: o.Weights = None,
+    head_activation: o.HeadActivation = None,
+    classes: o.Classes = None,
     data_root: o.DataRoot = None,
+    image_size: o.ImageSize = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    crop: o.Crop = None,
+    resize: o.Resize = None,
+    interpolation: o.Interpolation = None,
+    bgr: o.Bgr = None,
+    white_level: o.WhiteLevel = None,
     device: o.Device = None,
 ) -> None:
-    """Score a saved model on labelled images."""
-    scores = sfda_engine.evaluate(model, images, data_root=data_root, device=device or "auto")
+    """Score a run's model, or any checkpoint, on labelled images."""
+    scores = sfda_engine.evaluate(**_given({**locals(), "as_json": None}))
     if as_json:
         typer.echo(json.dumps(dataclasses.asdict(scores), indent=2))
         return
@@ -66,12 +89,14 @@ def evaluate(
 def export(
     model: Model,
     format: Annotated[str, option(None, "What to write.", metavar="state-dict|onnx")],
-    out: Annotated[Path, option(None, "The file to write: .pt, .safetensors or .onnx.")],
+    out: Annotated[
+        Path, option(None, "A .pt, .safetensors or .onnx file, or a folder if it came as one.")
+    ],
     overwrite: o.Overwrite = False,
     force: Annotated[bool, option(None, "Export a run whose verdict is worse.", "--force")] = False,
 ) -> None:
     """Write a saved model in a form that your serving code loads."""
     sfda_engine.export(model, format=format, out=out, overwrite=overwrite, force=force)
-    from sfda_engine.model.storage import serving_notes
+    from sfda_engine.model.storage import read_saved
 
-    typer.echo(f"Wrote {out}. {serving_notes(model)}", err=True)
+    typer.echo(f"Wrote {out}. {read_saved(model).serving_notes()}", err=True)

@@ -34,14 +34,28 @@ Backbone = Annotated[
     str | None,
     option(DATA, "A timm or torchvision name, or lenet or dtn. Default: resnet50.", metavar="NAME"),
 ]
-Classes = Annotated[Path | None, option(DATA, "Class names, one a line, in output order.")]
+BackboneArgument = Annotated[
+    list[str] | None,
+    option(DATA, "For timm or torchvision to build it with. Repeatable.", metavar="KEY=VALUE"),
+]
+Weights = Annotated[
+    str | None, option(DATA, "Which of a checkpoint's to take. Default: ema.", metavar="ema|plain")
+]
+HeadActivation = Annotated[
+    str | None,
+    option(DATA, "In a head of your own: relu (the default), gelu, silu, none, …", metavar="NAME"),
+]
+Classes = Annotated[Path | None, option(DATA, "Class names in output order: one a line, or JSON.")]
 SourceValidation = Annotated[
     Path | None, option(DATA, "Choose the source model on this, not on a held-out tenth.")
 ]
-Eval = Annotated[Path | None, option(DATA, "A labelled set that is only scored.")]
+Eval = Annotated[list[Path] | None, option(DATA, "A labelled set that is only scored. Repeatable.")]
 DataRoot = Annotated[Path | None, option(DATA, "The folder that holds a list file's images.")]
 
-ImageSize = Annotated[int | None, option(IMAGES, "The side of the network's input, in pixels.")]
+ImageSize = Annotated[
+    str | None,
+    option(IMAGES, "The network's input in pixels: a side, or HEIGHTxWIDTH.", metavar="SIZE"),
+]
 Mean = Annotated[str | None, option(IMAGES, "To subtract, from 0 to 1.", metavar="R,G,B")]
 Std = Annotated[str | None, option(IMAGES, "To divide by, from 0 to 1.", metavar="R,G,B")]
 Crop = Annotated[
@@ -56,6 +70,10 @@ Interpolation = Annotated[
 ]
 Flip = Annotated[
     bool | None, option(IMAGES, "Mirror images in training. Off for digits.", "--flip/--no-flip")
+]
+Bgr = Annotated[bool | None, option(IMAGES, "The model takes blue first, as from OpenCV.", "--bgr")]
+WhiteLevel = Annotated[
+    int | None, option(IMAGES, "White, past 8 bits: 4095 for 12. Default: found for each set.")
 ]
 
 Preset = Annotated[

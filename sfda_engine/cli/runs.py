@@ -19,12 +19,21 @@ def run(
     ] = None,
     checkpoint: Annotated[
         list[str] | None,
-        option(DATA, "A run, a state dict or a hub name. Repeat for an ensemble.", metavar="MODEL"),
+        option(
+            DATA, "A run, weights, a folder or a hub name. Repeat for an ensemble.", metavar="MODEL"
+        ),
     ] = None,
     backbone: o.Backbone = None,
+    backbone_argument: o.BackboneArgument = None,
+    weights: o.Weights = None,
+    head_activation: o.HeadActivation = None,
     classes: o.Classes = None,
+    verify: Annotated[
+        Path | None, option(DATA, "Your own code's probabilities, which the model must reproduce.")
+    ] = None,
     target: Annotated[
-        Path | None, option(DATA, "The new images: a folder, a list or CSV file, or an npz file.")
+        list[Path] | None,
+        option(DATA, "The new images: a folder, a list, CSV or npz file. Repeat to pool."),
     ] = None,
     source: Annotated[
         list[Path] | None,
@@ -35,7 +44,7 @@ def run(
         Path | None, option(DATA, "Another model's probabilities for the target, in its place.")
     ] = None,
     labeled_target: Annotated[
-        Path | None, option(DATA, "A few labelled target images to train on.")
+        list[Path] | None, option(DATA, "A few labelled target images to train on. Repeatable.")
     ] = None,
     shots: Annotated[
         int | None, option(DATA, "Draw that many a class from a labelled target instead.")
@@ -52,6 +61,8 @@ def run(
     resize: o.Resize = None,
     interpolation: o.Interpolation = None,
     flip: o.Flip = None,
+    bgr: o.Bgr = None,
+    white_level: o.WhiteLevel = None,
     preset: o.Preset = None,
     config: o.ConfigFile = None,
     set: o.Set = None,
@@ -73,7 +84,11 @@ def run(
     out: o.Out = None,
     report: Annotated[
         bool | None,
-        option(RUNNING, "Write report.html, which embeds some photos.", "--report/--no-report"),
+        option(RUNNING, "Write report.html.", "--report/--no-report"),
+    ] = None,
+    embed_photos: Annotated[
+        bool | None,
+        option(RUNNING, "Put some photos in the report, not links to them.", "--embed-photos"),
     ] = None,
     resume: o.Resume = None,
     quiet: o.Quiet = False,
@@ -98,6 +113,8 @@ def train_source(
     resize: o.Resize = None,
     interpolation: o.Interpolation = None,
     flip: o.Flip = None,
+    bgr: o.Bgr = None,
+    white_level: o.WhiteLevel = None,
     preset: o.Preset = None,
     config: o.ConfigFile = None,
     set: o.Set = None,

@@ -1,4 +1,4 @@
-"""Random changes to a whole (n, side, side, channels) batch, on its device, on a scale of 255.
+"""Random changes to a whole (n, height, width, channels) batch, on its device, on a scale of 255.
 
 Random numbers are drawn on the host, so that a seed means the same on any device.
 """
@@ -13,12 +13,13 @@ from torch.nn import functional as F
 Augment = Literal["none", "crop", "jitter", "strong"]
 
 
-def random_crop(pixels: Tensor, size: int, flip: bool) -> Tensor:
-    count, side = pixels.shape[:2]
-    if side > size:
-        corners = torch.randint(side - size + 1, (count, 2)).tolist()
+def random_crop(pixels: Tensor, size: tuple[int, int], flip: bool) -> Tensor:
+    (count, *stored, _), (height, width) = pixels.shape, size
+    spare = torch.tensor(stored) - torch.tensor(size) + 1
+    if spare.max() > 1:
+        corners = (torch.randint(int(spare.unique().prod()), (count, 2)) % spare).tolist()
         crops = zip(pixels, corners, strict=True)
-        pixels = torch.stack([image[y : y + size, x : x + size] for image, (y, x) in crops])
+        pixels = torch.stack([image[y : y + height, x : x + width] for image, (y, x) in crops])
     if flip:
         chosen = _beside(pixels, (torch.rand(count) < 0.5).nonzero()[:, 0])
         pixels = pixels.index_copy(0, chosen, pixels[chosen].flip(2))
@@ -27,7 +28,7 @@ def random_crop(pixels: Tensor, size: int, flip: bool) -> Tensor:
 
 def jittered(images: Tensor) -> Tensor:
     """Shifted by up to a seventh of a side, and turned by up to 10°."""
-    count, size = images.shape[:2]
+    count, size = len(images), min(images.shape[1:3])
     angle = _uniform(count, -1, 1) * math.radians(10)
     shift = torch.randint(-(size // 7), size // 7 + 1, (2, count)) * 2 / size
     return _warped(images, angle, torch.ones(2, count), shift, "zeros")
@@ -53,7 +54,9 @@ def distorted(images: Tensor) -> Tensor:
 def _warped(images: Tensor, angle: Tensor, window: Tensor, shift: Tensor, padding: str) -> Tensor:
     """(n,) angles; the (2, n) width and height of the part shown, and its offset, in half sides."""
     cos, sin, (wide, tall), (x, y) = angle.cos(), angle.sin(), window, shift
-    motion = torch.stack([wide * cos, -tall * sin, x, wide * sin, tall * cos, y], dim=1)
+    aspect = images.shape[1] / images.shape[2]  # Half sides differ, and a turn must not shear.
+    rows = wide * cos, -tall * sin * aspect, x, wide * sin / aspect, tall * cos, y
+    motion = torch.stack(rows, dim=1)
     planes = images.permute(0, 3, 1, 2)
     grid = F.affine_grid(_beside(images, motion.view(-1, 2, 3)), list(planes.shape), False)
     warped = F.grid_sample(planes, grid, padding_mode=padding, align_corners=False)

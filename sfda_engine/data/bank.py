@@ -10,12 +10,15 @@ from torch import Tensor
 
 from sfda_engine import ranks
 from sfda_engine.data import blank, feature_cache
-from sfda_engine.data.decoding import Chunk, attempt, decode, report_skipped, scan
+from sfda_engine.data.decoding import Chunk, decode_row, report_skipped, scan
+from sfda_engine.data.feature_cache import Columns
 from sfda_engine.data.images import Images
 from sfda_engine.data.pixel_store import PixelStore
 from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.errors import InputError
 from sfda_engine.progress import Reporter
+
+_ENCODED_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -58,10 +61,14 @@ class Bank:
 
     def pixels(self) -> PixelStore:
         if self._store is None:
-            side = self.preprocessing.stored_size
-            store = PixelStore(len(self.images), (side, side, self.preprocessing.channels))
-            for chunk in self._decode():
+            store, found = (
+                PixelStore(len(self.images), self.preprocessing.stored_shape),
+                self._unmeasured(),
+            )
+            skipped: dict[int, str] = {}
+            for chunk in self._decode(found, skipped):
                 store.put(chunk.rows, chunk.pixels)
+            self._record(found, skipped)
             self._store = store
         return self._store
 
@@ -69,68 +76,82 @@ class Bank:
         """A few readable rows' pixels, without decoding all the others."""
         if self._store:
             return self._store.take(rows)
-        pictures = map(self.images.get, rows.tolist())
-        return torch.from_numpy(np.stack([decode(each, self.preprocessing) for each in pictures]))
+        decoded = [decode_row(self.images, row, self.preprocessing) for row in rows.tolist()]
+        return torch.from_numpy(np.stack(decoded))
 
     def features(self, encoder: Encoder) -> Tensor:
         if self._features is None or self._features[0] != encoder.key:
             self._features = encoder.key, self._cached_features(encoder)
         return self._features[1]
 
-    def has_features(self, encoder: Encoder) -> bool:
-        key = self._cache_key(encoder)
-        return key is not None and feature_cache.holds(key)
+    def not_encoded(self, encoder: Encoder) -> int:
+        """How many of the images have no cached features yet."""
+        entry = self._cache_entry(encoder)
+        return len(self.images) - (feature_cache.count(*entry) if entry else 0)
 
-    def _cache_key(self, encoder: Encoder) -> tuple[str, ...] | None:
-        files = self.images.files_key if encoder.lasting else None
-        preprocessing = self.preprocessing.model_dump_json(exclude={"flip"})
-        return (files, preprocessing, encoder.key) if files else None
+    def _cache_entry(self, encoder: Encoder) -> tuple[str, Tensor] | None:
+        if not encoder.lasting or self.images.stamps is None:
+            return None
+        preprocessing = self.preprocessing.model_dump_json(exclude={"flip", "white_level", "clip"})
+        return preprocessing + encoder.key, torch.from_numpy(self.images.stamps)
 
     def _cached_features(self, encoder: Encoder) -> Tensor:
-        key = self._cache_key(encoder)
-        entry = feature_cache.load(key) if key else None
-        # A read may have failed only for a moment.
-        good = entry and all(
-            isinstance(attempt(self.images, row, self.preprocessing), str) for row in entry.skipped
-        )
-        if all(ranks.gathered([good])) and entry:
-            self._record(entry.digests, entry.skipped)
-            self.contrasts = entry.contrasts
-            return entry.features
-        features = None
-        for chunk in self._stored() if self._store else self._decode():
-            encoded = encoder.encode(chunk.pixels).cpu()
-            if features is None:
-                features = torch.zeros(len(self.images), encoded.shape[1])
-            features[chunk.rows] = encoded
-        assert features is not None
-        if key:
-            entry = feature_cache.Entry(features, self.digests, self.contrasts, self.skipped)
-            feature_cache.save(key, entry)
-        return features
+        entry, found = self._cache_entry(encoder), self._unmeasured()
+        missing = torch.ones(len(self.images), dtype=torch.bool)
 
-    def _stored(self) -> Iterator[Chunk]:
-        readable = self.readable_rows().sort().values
-        with self._reporter.task("encode", len(readable)) as advance:
-            for rows in readable.split(256):
+        def fill(rows: Tensor, columns: Columns) -> None:
+            for name, values in columns.items():
+                if name not in found:
+                    found[name] = values.new_zeros(len(missing), *values.shape[1:])
+                found[name][rows] = values
+
+        for rows, columns in feature_cache.load(*entry) if entry else ():
+            fill(rows, columns)
+            missing[rows] = False
+        # Processes on other machines have other caches, and all must compute the same images.
+        missing = torch.stack(ranks.gathered([missing])).any(dim=0)
+        skipped = dict(self.skipped) if self._store else {}
+        if self._store:
+            found |= {"digests": self.digests, "contrasts": self.contrasts}
+        wanted = [row for row in missing.nonzero()[:, 0].tolist() if row not in skipped]
+        for chunk in self._stored(wanted) if self._store else self._decode(found, skipped, wanted):
+            fill(chunk.rows, {"features": encoder.encode(chunk.pixels).cpu()})
+        self._record(found, skipped)
+        if entry and (new := [row for row in wanted if row not in skipped]):
+            whole = len(new) == len(missing)
+            columns = {name: each if whole else each[new] for name, each in found.items()}
+            feature_cache.save(entry[0], entry[1][new], columns)
+        return found["features"]
+
+    def _unmeasured(self) -> Columns:
+        count = len(self.images)
+        return {"digests": torch.zeros(count, dtype=torch.long), "contrasts": torch.zeros(count)}
+
+    def _stored(self, wanted: list[int]) -> Iterator[Chunk]:
+        with self._reporter.task("encode", len(wanted)) as advance:
+            for start in range(0, len(wanted), _ENCODED_AT_ONCE):
+                rows = torch.tensor(wanted[start : start + _ENCODED_AT_ONCE])
                 yield Chunk(rows, self.pixels().take(rows))
                 advance(len(rows), "")
 
-    def _decode(self) -> Iterator[Chunk]:
-        digests = torch.zeros(len(self.images), dtype=torch.long)
-        skipped: dict[int, str] = {}
-        for chunk in scan(self.images, self.preprocessing, skipped, self._reporter):
+    def _decode(
+        self, found: Columns, skipped: dict[int, str], only: list[int] | None = None
+    ) -> Iterator[Chunk]:
+        for chunk in scan(self.images, self.preprocessing, skipped, self._reporter, only):
             hashes = b"".join(hashlib.sha256(image).digest()[:8] for image in chunk.pixels.numpy())
-            digests[chunk.rows] = torch.frombuffer(bytearray(hashes), dtype=torch.long)
-            self.contrasts[chunk.rows] = blank.contrasts(chunk.pixels)
+            found["digests"][chunk.rows] = torch.frombuffer(bytearray(hashes), dtype=torch.long)
+            found["contrasts"][chunk.rows] = blank.contrasts(chunk.pixels)
             yield chunk
-        self._record(digests, skipped)
 
-    def _record(self, digests: Tensor, skipped: dict[int, str]) -> None:
+    def _record(self, found: Columns, skipped: dict[int, str]) -> None:
         if self._digests is None:
-            self._digests, self.skipped = digests, skipped
+            self._digests, self.contrasts, self.skipped = (
+                found["digests"],
+                found["contrasts"],
+                skipped,
+            )
             report_skipped(self.images, skipped, self._reporter)
-        elif not digests.equal(self._digests):
+        elif not found["digests"].equal(self._digests):
             raise InputError(f"the images in {self.images.origin} changed during the run.")
 
 

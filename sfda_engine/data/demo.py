@@ -25,7 +25,7 @@ def printed_digits() -> Images:
     random = np.random.default_rng(0)
     labels = np.arange(_PRINTED) % 10
     images = [_draw(str(digit), fonts[random.integers(len(fonts))], random) for digit in labels]
-    return from_arrays("printed digits (demo)", np.stack(images), labels, [])
+    return from_arrays("printed digits (demo)", np.stack(images), labels)
 
 
 def _draw(digit: str, font: ImageFont.FreeTypeFont, random: np.random.Generator) -> np.ndarray:
@@ -46,4 +46,4 @@ def handwritten_digits() -> Images:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    return from_arrays("handwritten digits (demo)", digits.images / 16, digits.target, [])
+    return from_arrays("handwritten digits (demo)", digits.images / 16, digits.target)

@@ -1,64 +1,85 @@
-"""Frozen backbones' features, kept between runs."""
+"""Frozen backbones' features, kept between runs for each image file.
+
+A run adds one file, with the images that it had to compute. Later runs gather theirs from any.
+"""
 
 import contextlib
 import hashlib
-import json
 import os
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import safetensors.torch
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from sfda_engine.files import cache_folder, write_atomically
 
 CAP_BYTES = 2 * 2**30
-_VERSION = "2"  # Raise it when decoding changes any pixel, or an entry its fields.
-_TENSORS = ("features", "digests", "contrasts")
+_VERSION = "3"  # Raise it when decoding changes any pixel, or a file its tensors.
+
+Columns = dict[str, Tensor]
+"""Tensors with a row for each image."""
 
 
-@dataclass(frozen=True)
-class Entry:
-    """(n, width) features, (n,) digests and contrasts of the pixels, and the unreadable rows."""
-
-    features: Tensor
-    digests: Tensor
-    contrasts: Tensor
-    skipped: dict[int, str]
+def checksum(tensors: Mapping[str, Tensor]) -> str:
+    """Against damage, which safetensors does not notice."""
+    total = 0
+    for _, value in sorted(tensors.items()):
+        total = zlib.crc32(value.reshape(-1).view(torch.uint8).numpy().data, total)
+    return f"{total:08x}"
 
 
-def _path(key: tuple[str, ...]) -> Path:
-    name = hashlib.sha256("\n".join((_VERSION, *key)).encode()).hexdigest()
-    return cache_folder() / f"{name}.features"
+def _digest(text: bytes) -> str:
+    return hashlib.sha256(_VERSION.encode() + text).hexdigest()[:32]
 
 
-def holds(key: tuple[str, ...]) -> bool:
+def _matches(key: str, stamps: Tensor) -> Iterator[tuple[Path, Tensor, Tensor]]:
+    """Each file that has some of the images, their rows in `stamps`, and their rows in it."""
+    paths: list[Path] = []
     with contextlib.suppress(OSError):
-        return _path(key).exists()
-    return False
+        paths = sorted(cache_folder().glob(f"{_digest(key.encode())}-*.features"))
+    for path in paths:
+        try:
+            with safe_open(path, "pt") as file:
+                held, order = file.get_tensor("stamps").sort()
+        except (OSError, SafetensorError):
+            continue
+        places = torch.searchsorted(held, stamps).clamp_max(len(held) - 1)
+        if len(rows := (held[places] == stamps).nonzero()[:, 0]):
+            yield path, rows, order[places[rows]]
 
 
-def load(key: tuple[str, ...]) -> Entry | None:
-    try:
-        path = _path(key)
-        with safe_open(path, "pt") as file:
-            skipped = dict(json.loads(file.metadata()["skipped"]))
-            entry = Entry(skipped=skipped, **{name: file.get_tensor(name) for name in _TENSORS})
-        os.utime(path)
-    except (OSError, SafetensorError):
-        return None
-    return entry
+def count(key: str, stamps: Tensor) -> int:
+    """How many of these images have features under `key`."""
+    return len({row for _, rows, _ in _matches(key, stamps) for row in rows.tolist()})
 
 
-def save(key: tuple[str, ...], entry: Entry) -> None:
-    """Keep an entry, dropping the least recently used. A cache that fails stops no run."""
-    if entry.features.nbytes > CAP_BYTES // 4:
+def load(key: str, stamps: Tensor) -> Iterator[tuple[Tensor, Columns]]:
+    """Rows of `stamps`, and what was saved for them. A damaged file is removed."""
+    for path, rows, places in _matches(key, stamps):
+        with contextlib.suppress(OSError, SafetensorError):
+            with safe_open(path, "pt") as file:
+                expected = (file.metadata() or {}).get("checksum")
+            columns = safetensors.torch.load_file(path)
+            if expected != checksum(columns) or not {"features", "stamps"} <= columns.keys():
+                path.unlink()
+                continue
+            os.utime(path)
+            yield rows, {name: value[places] for name, value in columns.items() if name != "stamps"}
+
+
+def save(key: str, stamps: Tensor, columns: Columns) -> None:
+    """Keep these, dropping the least recently used. A cache that fails stops no run."""
+    if columns["features"].nbytes > CAP_BYTES // 4:
         return
-    tensors = {name: getattr(entry, name) for name in _TENSORS}
-    metadata = {"skipped": json.dumps(list(entry.skipped.items()))}
+    tensors = {"stamps": stamps, **columns}
+    name = f"{_digest(key.encode())}-{_digest(stamps.numpy().tobytes())}.features"
     with contextlib.suppress(OSError):
-        write_atomically(_path(key), safetensors.torch.save(tensors, metadata))
+        content = safetensors.torch.save(tensors, {"checksum": checksum(tensors)})
+        write_atomically(cache_folder() / name, content)
         room = CAP_BYTES
         for path in sorted(cache_folder().glob("*.features"), key=os.path.getmtime, reverse=True):
             room -= path.stat().st_size

@@ -1,87 +1,81 @@
-"""List files (`path label`, or paths alone) and CSV manifests."""
+"""List files and JSON Lines, and finding the files that they name."""
 
+import json
 import re
-from collections import Counter
-from pathlib import Path
+from collections import Counter, defaultdict
+from pathlib import Path, PurePosixPath
 
-from sfda_engine.data.images import SUFFIXES, Images, is_image_name
-from sfda_engine.data.tables import Row, read_rows
-from sfda_engine.errors import InputError
+from sfda_engine.data.folders import read_folder
+from sfda_engine.data.images import Images
+from sfda_engine.data.manifests import Entry, entries_of, read_manifest
+from sfda_engine.data.suffixes import SUFFIXES, is_image_name
+from sfda_engine.errors import InputError, some
 from sfda_engine.files import read_text
 
-Entry = tuple[str, str | None]
-
 _LINE = re.compile(rf'"?(.*\.(?:{"|".join(SUFFIXES)}))"?(?:[\s,;]+"?(.*?)"?)?', re.IGNORECASE)
-_LABEL_WORDS = ("label", "class", "category", "target")
+_SAMPLE = 50
+"""Names enough to tell which folder a list means."""
 
 
 def read_list(path: Path, data_root: Path | None) -> Images:
-    entries = _table(path) if path.suffix.lower() in (".csv", ".tsv") else _lines(path)
+    entries = read_entries(path)
     if not entries:
         raise InputError(f"{path} lists no images. Each line should be `path` or `path label`.")
     names = [name.replace("\\", "/") for name, _ in entries]
-    files = _locate(names, path, data_root)
-    labels = [label or None for _, label in entries]
-    return Images(str(path), names, files.__getitem__, labels, files=files)
+    files = locate(names, path, data_root)
+    # A line that starts with # is a comment, unless a file has that name.
+    kept = [row for row, name in enumerate(names) if name[0] != "#" or files[row].is_file()]
+    comments = {names[row]: "commented out" for row in sorted({*range(len(names))} - {*kept})}
+    files, labels = [files[row] for row in kept], [entries[row][1] or None for row in kept]
+    names = [names[row] for row in kept]
+    return Images(str(path), names, files.__getitem__, labels, files=files, passed_over=comments)
+
+
+def read_entries(path: Path) -> list[Entry]:
+    suffix = path.suffix.lower()
+    if suffix in (".jsonl", ".ndjson"):
+        return _json_lines(path)
+    return (read_manifest(path) if suffix in (".csv", ".tsv") else None) or _lines(path)
 
 
 def _lines(path: Path) -> list[Entry]:
     entries: list[Entry] = []
-    for number, line in enumerate(map(str.strip, read_text(path).split("\n")), start=1):
-        if not line or line.startswith("# "):
-            continue
+    lines = [
+        (n, line) for n, line in enumerate(map(str.strip, read_text(path).split("\n")), 1) if line
+    ]
+    for number, line in lines:
         if match := _LINE.fullmatch(line):
             entries.append((match[1], match[2]))
-        elif entries:  # What stands above the first image is a title or a header.
+        elif (
+            entries and line[0] != "#"
+        ):  # What stands above the first image is a title or a header.
             raise InputError(f"{path}, line {number}: {line[:80]!r} names no image file.")
-    return entries
+    # Ids without a suffix.
+    cells = (re.split(r"[\s,;]+", line, maxsplit=1) for _, line in lines if line[0] != "#")
+    return entries or [(each[0], "".join(each[1:])) for each in cells if each[0]]
 
 
-def _table(path: Path) -> list[Entry]:
-    def fit(rows: list[Row]) -> tuple[int, int]:
-        """The right delimiter sets a file name apart in the most rows, and splits every one."""
-        widths = [len(cells) for _, cells in rows[:200] if any(map(is_image_name, cells))]
-        return len(widths), min(widths, default=0)
-
-    rows = max((read_rows(path, delimiter) for delimiter in ",;\t"), key=fit)
-    first = next((i for i, (_, row) in enumerate(rows) if any(map(is_image_name, row))), None)
-    if first is None:
-        return _lines(path)
-    width = len(rows[first][1])
-    header = rows[first - 1][1] if first and len(rows[first - 1][1]) >= width else None
-    name_column = next(i for i, cell in enumerate(rows[first][1]) if is_image_name(cell))
-    label_column = _label_column(path, header, rows[first:], name_column)
-    entries: list[Entry] = []
-    for line, cells in rows[first:]:
-        if cells == header:
-            continue
-        if name_column >= len(cells) or not is_image_name(cells[name_column]):
-            raise InputError(f"{path}, line {line}: column {name_column + 1} names no image file.")
-        entries.append((cells[name_column], dict(enumerate(cells)).get(label_column)))
-    return entries
+def _json_lines(path: Path) -> list[Entry]:
+    records = []
+    for number, line in enumerate(read_text(path).split("\n"), start=1):
+        try:
+            records += [(number, dict(json.loads(line)))] if line.strip() else []
+        except (ValueError, TypeError):
+            raise InputError(f"{path}, line {number}: this is not a JSON object.") from None
+    header = list(dict.fromkeys(key for _, record in records for key in record))
+    rows = [
+        (number, ["" if record.get(key) is None else str(record[key]) for key in header])
+        for number, record in records
+    ]
+    return entries_of(path, [(0, header), *rows]) or []
 
 
-def _label_column(path: Path, header: list[str] | None, rows: list[Row], name_column: int) -> int:
-    """The column that holds labels, or -1."""
-    columns = sorted({i for _, row in rows for i, cell in enumerate(row) if cell} - {name_column})
-    if header:
-        titles = {i: header[i].lower() for i in columns if i < len(header)}
-        exact = [i for i, title in titles.items() if title == "label"]
-        columns = exact or [i for i in titles if any(word in titles[i] for word in _LABEL_WORDS)]
-    if len(columns) > 1:
-        raise InputError(
-            f"{path}: columns {' and '.join(str(i + 1) for i in columns)} could each hold the "
-            "labels. Give the file a header line, and call the right one `label`."
-        )
-    return columns[0] if columns else -1
-
-
-def _locate(names: list[str], listing: Path, data_root: Path | None) -> list[Path]:
+def locate(names: list[str], listing: Path, data_root: Path | None) -> list[Path]:
     """The files that `names` mean.
 
     One rule serves the whole list, so that a missing file is never swapped for a namesake.
     """
-    sample = names[:: max(1, len(names) // 50)]
+    sample = names[:: max(1, len(names) // _SAMPLE)]
     rules = [(listing.parent, 0), (Path(), 0)]
     if data_root:
         rules = [(data_root, dropped) for dropped in range(max(n.count("/") for n in sample) + 1)]
@@ -90,11 +84,44 @@ def _locate(names: list[str], listing: Path, data_root: Path | None) -> list[Pat
         base, dropped = rule
         return base.joinpath(*name.split("/")[dropped:]) if data_root else base / name
 
-    hits = Counter({rule: sum(apply(rule, name).is_file() for name in sample) for rule in rules})
+    hits = Counter({rule: sum(_is_file(apply(rule, name)) for name in sample) for rule in rules})
     rule, found = hits.most_common(1)[0]
-    if not found:
+    if found:
+        return [apply(rule, name) for name in names]
+    return _searched(names, listing, data_root or listing.parent)
+
+
+def _is_file(path: Path) -> bool:
+    return len(path.name) < 256 and "\0" not in str(path) and path.is_file()
+
+
+def _searched(names: list[str], listing: Path, root: Path) -> list[Path]:
+    """Names that leave out a suffix or their folders are looked for under `root`."""
+    try:
+        held = read_folder(root).names
+    except InputError:
+        held = []
+    places: dict[str, list[str]] = defaultdict(list)
+    for name in held:
+        parts = PurePosixPath(name).parts
+        for tail in ("/".join(parts[start:]) for start in range(len(parts))):
+            places[tail].append(name)
+            if is_image_name(tail):
+                places[tail.rpartition(".")[0]].append(name)
+    matches = [places.get(name, []) for name in names]
+    if any(len(each) > 1 for each in matches):  # As train.csv means train/, and not test/.
+        word = re.split(r"[\W_]", listing.stem.lower())[0]
+        matches = [
+            [p for p in each if word in p.lower().rpartition("/")[0]] or each for each in matches
+        ]
+    if twice := next((each for each in matches if len(each) > 1), None):
         raise InputError(
-            f"{listing} lists images, such as {names[0]}, that are not in "
-            f"{data_root or listing.parent}. Give --data-root the folder that holds them."
+            f"{listing} names an image that could be any of {some(twice)}. Give --data-root the "
+            "folder that it means."
         )
-    return [apply(rule, name) for name in names]
+    if not any(matches):
+        raise InputError(
+            f"{listing} lists images, such as {names[0][:200]}, that are not in {root}. Give "
+            "--data-root the folder that holds them."
+        )
+    return [root / (each[0] if each else name) for name, each in zip(names, matches, strict=True)]

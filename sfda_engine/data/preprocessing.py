@@ -1,24 +1,48 @@
 """How an image becomes the network's input: once at decoding, then batch by batch."""
 
 import math
+import re
 from functools import cache
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor
 
 from sfda_engine.data.augmentation import Augment, distorted, jittered, random_crop
 from sfda_engine.settings import Settings
 
 
+def _sides(value: Any) -> Any:
+    """One number for a square, however it was written."""
+    sides = re.split("[x×, ]+", value.strip().lower()) if isinstance(value, str) else value
+    if isinstance(sides, list | tuple) and len(set(sides)) == 1:
+        return sides[0]
+    return sides
+
+
+Side = Annotated[int, Field(ge=8, le=2048)]
+ImageSize = Annotated[Side | tuple[Side, Side], BeforeValidator(_sides)]
+
+
+def crop_share(size: int, stored: int) -> float:
+    """The `crop` that leads from `stored` pixels to `size`, in spite of rounding."""
+    share = size / stored
+    return share if math.floor(size / share) == stored else math.nextafter(share, 0)
+
+
 class Preprocessing(Settings):
     """Resize to `image_size / crop`, cut out `image_size`, scale to [0, 1] and normalise.
 
-    `resize` either squashes the image to a square or scales its shorter side.
+    Attributes:
+        image_size: A square's side, or a height and a width.
+        resize: Squash the image to that shape, or scale its shorter side.
+        bgr: The model takes blue first, and `mean` and `std` are in that order.
+        white_level: The value of white in images of more than 8 bits.
+        clip: The user set that level, so higher values are white too, and do not raise it.
     """
 
-    image_size: int = Field(ge=8, le=2048)
+    image_size: ImageSize
     channels: Literal[1, 3] = 3
     mean: tuple[float, ...]
     std: tuple[Annotated[float, Field(gt=0)], ...]
@@ -26,6 +50,9 @@ class Preprocessing(Settings):
     resize: Literal["squash", "shorter"] = "squash"
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = "bilinear"
     flip: bool = False
+    bgr: bool = False
+    white_level: int | None = Field(default=None, ge=1)
+    clip: bool = False
 
     @model_validator(mode="after")
     def _one_value_a_channel(self) -> Self:
@@ -36,38 +63,50 @@ class Preprocessing(Settings):
         return self
 
     @property
-    def stored_size(self) -> int:
-        """The side of a decoded image, with the margin that random crops move in."""
-        return math.floor(self.image_size / self.crop)
+    def size(self) -> tuple[int, int]:
+        """The input's height and width."""
+        return (self.image_size,) * 2 if isinstance(self.image_size, int) else self.image_size
 
     @property
-    def margin(self) -> int:
-        return round((self.stored_size - self.image_size) / 2)
+    def stored_shape(self) -> tuple[int, int, int]:
+        """That of a decoded image, with the margin that random crops move in."""
+        height, width = (math.floor(side / self.crop) for side in self.size)
+        return height, width, self.channels
+
+    @property
+    def margins(self) -> list[int]:
+        return [round((a - b) / 2) for a, b in zip(self.stored_shape, self.size, strict=False)]
 
     @property
     def input_shape(self) -> tuple[int, int, int]:
-        return self.channels, self.image_size, self.image_size
+        return self.channels, *self.size
 
     def describe(self) -> str:
         how = "squashed" if self.resize == "squash" else "shorter side"
+        colours = "grey" if self.channels == 1 else "BGR" if self.bgr else "RGB"
+        white = f", white at {self.white_level} past 8 bits" if self.white_level else ""
+        stored, size = (
+            "×".join(map(str, dict.fromkeys(x[:2]))) for x in (self.stored_shape, self.size)
+        )
         return (
-            f"{'RGB' if self.channels == 3 else 'grey'}, {how} to {self.stored_size} px "
-            f"({self.interpolation}), centre {self.image_size} px, mean {list(self.mean)}, "
-            f"std {list(self.std)}, {'flips' if self.flip else 'no flips'} in training"
+            f"{colours}{white}, {how} to {stored} px ({self.interpolation}), centre {size} px, "
+            f"mean {list(self.mean)}, std {list(self.std)}, "
+            f"{'flips' if self.flip else 'no flips'} in training"
         )
 
     def varies(self, augment: Augment) -> bool:
         """Whether `inputs` is random."""
-        idle = augment == "crop" and not self.flip and self.stored_size == self.image_size
+        idle = augment == "crop" and not self.flip and self.stored_shape[:2] == self.size
         return augment != "none" and not idle
 
     def inputs(self, pixels: Tensor, augment: Augment = "none") -> Tensor:
-        """Decoded uint8 (n, side, side, channels) to float (n, channels, size, size)."""
+        """Decoded uint8 (n, *stored_shape) to float (n, *input_shape)."""
         if augment == "none":
-            window = slice(self.margin, self.margin + self.image_size)
-            pixels = pixels[:, window, window]
+            (top, left), (height, width) = self.margins, self.size
+            pixels = pixels[:, top : top + height, left : left + width]
         else:
-            pixels = random_crop(pixels, self.image_size, self.flip)
+            pixels = random_crop(pixels, self.size, self.flip)
+        pixels = pixels.flip(3) if self.bgr else pixels
         images = pixels.to(torch.float32, memory_format=torch.contiguous_format)
         if augment in ("jitter", "strong"):
             images = jittered(images) if augment == "jitter" else distorted(images)

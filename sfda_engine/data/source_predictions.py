@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from sfda_engine.data.classes import read_classes
-from sfda_engine.data.tables import read_rows
+from sfda_engine.data.class_lists import read_classes
+from sfda_engine.data.tables import is_comment, read_rows
 from sfda_engine.errors import InputError, some
 
 
@@ -49,6 +49,8 @@ def read_source_predictions(path: Path) -> SourcePredictions:
             numbers = [float(cell.replace(",", ".")) for cell in cells if cell]
         except ValueError:
             numbers = []
+        if not numbers and is_comment([name, *cells]):
+            continue
         if len(numbers) != len(classes) or min(numbers) < 0 or not abs(sum(numbers) - 1) < 0.05:
             raise InputError(
                 f"{path}, line {line}: expected probabilities that add up to 1, for "

@@ -23,7 +23,12 @@ def read_rows(path: Path, delimiter: str) -> list[Row]:
         rows = [(reader.line_num, [_unquoted(cell.strip()) for cell in row]) for row in reader]
     except csv.Error as error:
         raise InputError(f"{path}, line {reader.line_num}: {error}.") from None
-    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("# ")]
+    return [(line, cells) for line, cells in rows if any(cells)]
+
+
+def is_comment(cells: Sequence[str]) -> bool:
+    """Only for a row that holds no data: a name may start with # too."""
+    return cells[0].startswith("#")
 
 
 def as_csv(rows: Iterable[Sequence[str]]) -> str:

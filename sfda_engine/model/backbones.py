@@ -1,22 +1,29 @@
-"""Backbones by name: timm's, torchvision's and the digit nets.
+"""Backbones by name: timm's, torchvision's, Transformers' and the digit nets.
 
-timm and torchvision take seconds to import, so each is imported only where it is needed.
+Those libraries take seconds to import, so each is imported only where it is needed.
 """
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from sfda_engine.data.preprocessing import Preprocessing
-from sfda_engine.errors import InputError, unknown
+from sfda_engine.data.preprocessing import Preprocessing, crop_share
+from sfda_engine.errors import InputError, first_line, some, unknown
 from sfda_engine.model.digit_nets import DIGIT_NETS
 
 CUSTOM = "custom"
 """Stands for an `nn.Module` that only its owner's code can build."""
-TORCHVISION = "torchvision:"
+TIMM, TORCHVISION, TRANSFORMERS = "timm:", "torchvision:", "transformers:"
 
+_RESCALING = ("inception_v3", "googlenet")
+"""torchvision's weights for these set `transform_input`, which no state dict records."""
+_LOADING_ARGUMENTS = ("pretrained", "weights", "checkpoint_path", "cache_dir")
+"""These make a library open other files, which a checkpoint's saved arguments must not do."""
 _IMAGENET = {
     "image_size": 224,
     "crop": 0.875,
@@ -26,61 +33,114 @@ _IMAGENET = {
 }
 
 
-def resolve_name(name: str) -> str:
-    """The full name of a backbone, with the tag of its weights."""
-    if name in DIGIT_NETS:
-        return name
-    import timm
+def family(name: str) -> str:
+    return name.rpartition(":")[2].partition(".")[0]
+
+
+def torchvision_names() -> list[str]:
     import torchvision
 
-    bare, _, tag = name.removeprefix(TORCHVISION).partition(".")
-    in_torchvision = torchvision.models.list_models(torchvision.models)
-    if name.startswith(TORCHVISION) or not timm.is_model(bare):
-        if bare in in_torchvision:
+    return torchvision.models.list_models(torchvision.models)
+
+
+def resolve_name(given: str) -> str:
+    """The full name of a backbone, with the tag of its weights."""
+    if given in DIGIT_NETS:
+        return given
+    import timm
+
+    name, bare = given.removeprefix(TIMM), family(given)
+    if given.startswith(TORCHVISION) or given in _RESCALING or not timm.is_model(bare):
+        if bare in torchvision_names() and name == given:
             return TORCHVISION + bare
-        raise unknown("backbone", bare, {*DIGIT_NETS, *timm.list_models(), *in_torchvision})
+        raise unknown("backbone", bare, {*DIGIT_NETS, *timm.list_models(), *torchvision_names()})
     tagged = timm.list_pretrained(f"{bare}.*")
-    if tag and name not in tagged:
+    if name != bare and name not in tagged:
         raise unknown("backbone", name, tagged)
     # The papers' rates suit torchvision's ResNet weights; timm's newer ones are far larger.
-    if not tag and bare.startswith("resnet") and f"{bare}.tv_in1k" in tagged:
+    if given == bare and bare.startswith("resnet") and f"{bare}.tv_in1k" in tagged:
         return f"{bare}.tv_in1k"
     config = timm.models.get_pretrained_cfg(name)
     return f"{bare}.{config.tag}" if config and config.tag else bare
 
 
+def meanings(given: str) -> list[str]:
+    """Each library model that a state dict of this name may come from, the likeliest first."""
+    name = resolve_name(given)
+    if name in DIGIT_NETS:
+        raise InputError(f"{name} is no timm or torchvision model, so it has no such state dict.")
+    both = is_timm(name) and not given.startswith(TIMM) and family(name) in torchvision_names()
+    return [name, *[TORCHVISION + family(name)] * both]
+
+
 def is_timm(name: str) -> bool:
-    return name not in DIGIT_NETS and name != CUSTOM and not name.startswith(TORCHVISION)
+    return name not in DIGIT_NETS and name != CUSTOM and ":" not in name
 
 
 def build_backbone(name: str, arguments: dict[str, Any], pretrained: bool = False) -> nn.Module:
-    """The network up to, and not including, its last linear layer."""
+    """The network up to, and not including, its last linear layer, for a head of ours."""
     if name in DIGIT_NETS:
         return nn.Sequential(*DIGIT_NETS[name].stages(), nn.Flatten())
-    if is_timm(name):
+    if not name.startswith(TORCHVISION):
         return whole_model(name, {**arguments, "num_classes": 0}, pretrained)
     model = whole_model(name, arguments, pretrained)
     model.set_submodule(last_linear(model), nn.Identity())
     return model
 
 
-def whole_model(name: str, arguments: dict[str, Any], pretrained: bool) -> nn.Module:
-    import timm
-    import torchvision
-
+def whole_model(name: str, arguments: dict[str, Any], pretrained: bool = False) -> nn.Module:
+    if loading := [key for key in arguments if key.startswith(_LOADING_ARGUMENTS)]:
+        raise InputError(f"cannot build {name} with {some(loading)}, which would load other files.")
     try:
-        if is_timm(name):
-            return timm.create_model(name, pretrained=pretrained, **arguments)
-        weights = next(iter(_torchvision_weights(name))) if pretrained else None
-        return torchvision.models.get_model(name.removeprefix(TORCHVISION), weights=weights)
+        if name.startswith(TRANSFORMERS):
+            return _transformers_model(arguments["config"])
+        if name.startswith(TORCHVISION):
+            return _torchvision_model(name, dict(arguments), pretrained)
+        import timm
+
+        return timm.create_model(name, pretrained=pretrained, **arguments)
+    except InputError:
+        raise
     except Exception as error:  # The hub's client raises many kinds.
-        cause = str(error).strip().partition("\n")[0]
         if not pretrained:
-            raise InputError(f"cannot build {name}: {cause}") from error
+            raise InputError(f"cannot build {name}: {first_line(error)}") from error
         raise InputError(
-            f"cannot get the weights of {name}: {cause}\nCheck the network, or give your own "
-            "with --checkpoint. The backbone `lenet` needs no download."
+            f"cannot get the weights of {name}: {first_line(error)}\nCheck the network, or give "
+            "your own with --checkpoint. The backbone `lenet` needs no download."
         ) from error
+
+
+def _torchvision_model(name: str, arguments: dict[str, Any], pretrained: bool) -> nn.Module:
+    from torchvision.models import get_model
+
+    channels = arguments.pop("in_chans", 3)
+    model = get_model(family(name), **arguments)
+    if pretrained:
+        published = get_model(family(name), weights=next(iter(_torchvision_weights(name))))
+        model.load_state_dict(published.state_dict(), strict=False)  # Less any auxiliary head.
+    if channels != 3:  # torchvision has no such argument, so owners swap the first layer.
+        first: Any = model.get_submodule(first_convolution(model))
+        first.in_channels, first.weight = channels, nn.Parameter(first.weight.data[:, :1].clone())
+    return model
+
+
+def transformers_library() -> Any:
+    if not find_spec("transformers"):
+        raise InputError(
+            "a Transformers model needs the `transformers` extra. In a clone: "
+            "pip install '.[transformers]'"
+        )
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def _transformers_model(saved: dict[str, Any]) -> nn.Module:
+    transformers = transformers_library()
+    config = transformers.CONFIG_MAPPING[saved["model_type"]].from_dict(copy.deepcopy(saved))
+    return transformers.AutoModelForImageClassification.from_config(config).float()
 
 
 def copy_of(module: nn.Module) -> nn.Module:
@@ -97,23 +157,21 @@ def last_linear(model: nn.Module) -> str:
     return linear[-1]
 
 
-def classifier_path(name: str) -> str:
-    """Where the whole model of this name keeps its classifier."""
-    if name in DIGIT_NETS:
-        raise InputError(f"{name} is no timm or torchvision model, so it has no such state dict.")
-    if not is_timm(name):
-        with torch.device("meta"):
-            return last_linear(whole_model(name, {}, pretrained=False))
-    path = _timm_config(name).get("classifier")
-    if not isinstance(path, str):
-        raise InputError(f"{name} does not end in a single linear classifier.")
-    return path
+def first_convolution(model: nn.Module) -> str:
+    """Its path, or "" if there is none."""
+    return next((path for path, x in model.named_modules() if isinstance(x, nn.Conv2d)), "")
 
 
-def size_arguments(name: str, image_size: int) -> dict[str, Any]:
-    """Transformers build their position embeddings for one size."""
-    fixed = is_timm(name) and _timm_config(name).get("fixed_input_size")
-    return {"img_size": image_size} if fixed else {}
+def usual_arguments(name: str, preprocessing: Preprocessing) -> dict[str, Any]:
+    """Vision transformers build their position embeddings for one size."""
+    size = preprocessing.image_size
+    if is_timm(name):
+        fixed = timm_config(name).get("fixed_input_size")
+        return {"img_size": size if isinstance(size, int) else list(size)} if fixed else {}
+    if family(name) in _RESCALING:
+        rescales = preprocessing.channels == 3
+        return {"transform_input": rescales, "aux_logits": False, "init_weights": False}
+    return {"image_size": size} if family(name).startswith("vit_") else {}
 
 
 def usual_preprocessing(name: str) -> dict[str, Any]:
@@ -123,11 +181,11 @@ def usual_preprocessing(name: str) -> dict[str, Any]:
     if name == CUSTOM:
         return dict(_IMAGENET)
     if is_timm(name):
-        return timm_preprocessing(_timm_config(name))
+        return timm_preprocessing(timm_config(name))
     transform = next(iter(_torchvision_weights(name))).transforms()
     return {
         "image_size": transform.crop_size[0],
-        "crop": transform.crop_size[0] / transform.resize_size[0],
+        "crop": crop_share(transform.crop_size[0], transform.resize_size[0]),
         "resize": "shorter",
         "interpolation": transform.interpolation.value,
         "mean": transform.mean,
@@ -138,7 +196,7 @@ def usual_preprocessing(name: str) -> dict[str, Any]:
 def timm_preprocessing(config: dict[str, Any]) -> dict[str, Any]:
     """The fields of `Preprocessing` in a timm `pretrained_cfg`."""
     return {
-        "image_size": config["input_size"][-1],
+        "image_size": config["input_size"][-2:],
         "crop": min(1.0, config.get("crop_pct") or 0.875),
         "resize": "squash" if config.get("crop_mode") == "squash" else "shorter",
         "interpolation": config.get("interpolation") or "bicubic",
@@ -147,16 +205,27 @@ def timm_preprocessing(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-@torch.no_grad()
-def feature_width(backbone: nn.Module, preprocessing: Preprocessing) -> int:
-    """Found by running it, which also shows that it takes images of this size."""
+def probe(preprocessing: Preprocessing) -> Tensor:
+    """Two images of noise, always the same."""
+    return torch.randn(2, *preprocessing.input_shape, generator=torch.Generator().manual_seed(0))
+
+
+@contextmanager
+def taking(preprocessing: Preprocessing) -> Iterator[None]:
+    """Around a model's first pass, which shows whether it takes images of this size."""
     try:
-        features = backbone.eval()(torch.zeros(1, *preprocessing.input_shape))
+        yield
     except (RuntimeError, AssertionError, ValueError) as error:
         raise InputError(
             f"the model cannot take images of shape {preprocessing.input_shape}: {error}\n"
             "Give --image-size the size that it was built for."
         ) from error
+
+
+@torch.no_grad()
+def feature_width(backbone: nn.Module, preprocessing: Preprocessing) -> int:
+    with taking(preprocessing):
+        features = backbone.eval()(torch.zeros(1, *preprocessing.input_shape))
     if not isinstance(features, torch.Tensor) or features.ndim != 2:
         raise InputError("the module must return one tensor, with a row for each image. Wrap it.")
     return features.shape[1]
@@ -189,7 +258,7 @@ def _children_as_stages(module: nn.Module, total: int) -> list[list[nn.Parameter
     return stages
 
 
-def _timm_config(name: str) -> dict[str, Any]:
+def timm_config(name: str) -> dict[str, Any]:
     from timm.models import PretrainedCfg, get_pretrained_cfg
 
     return (get_pretrained_cfg(name) or PretrainedCfg()).to_dict()

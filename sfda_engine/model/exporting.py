@@ -2,9 +2,9 @@
 
 import contextlib
 import io
-import json
 import logging
 import os
+import tomllib
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,18 +14,20 @@ import torch
 from torch import Tensor, nn
 
 from sfda_engine.errors import InputError, unknown
-from sfda_engine.files import write_atomically
-from sfda_engine.model.backbones import classifier_path
-from sfda_engine.model.network import Model, Network
+from sfda_engine.files import Output, read_text
+from sfda_engine.model import backbones
+from sfda_engine.model.final_layers import find_final_layers
+from sfda_engine.model.formats import transformers_models
+from sfda_engine.model.formats.checkpoints import FOLDER_WEIGHTS, SUFFIXES
+from sfda_engine.model.network import Model, Network, load_weights
 from sfda_engine.model.storage import (
     WORSE,
-    architectures,
-    check_output,
+    Saved,
     describe,
     load_model,
+    model_file,
     plain_tensors,
-    read_metadata,
-    read_model_file,
+    read_saved,
 )
 
 FORMATS = ("state-dict", "onnx")
@@ -42,72 +44,111 @@ def export(
 ) -> Path:
     """Write a run's model to `out`, as `state-dict` or `onnx`. `module` is `load_model`'s.
 
-    A run whose verdict is `worse` is refused without `force`.
+    A model that came as a folder leaves as one. A run whose verdict is `worse` needs `force`.
     """
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
-    if not force and read_metadata(model).get("verdict") == WORSE:
+    out, saved, inputs = Path(out).expanduser(), read_saved(model), _original_files(model)
+    if out.suffix in (*SUFFIXES, ".onnx") and (out.suffix == ".onnx") != (format == "onnx"):
+        raise InputError(f"--format {format} is no {out.suffix} file. Change one of the two.")
+    if not force and saved.verdict == WORSE:
         raise InputError(
             f"the given labels show that {model} is worse than the model that it started from. "
             "Keep that one, or add --force to export this one all the same."
         )
-    out = Path(out)
     if format == "onnx":
-        check_output(out, overwrite)
-        write_atomically(out, _onnx(load_model(model, module)))
+        Output(out, overwrite, inputs).write(_onnx(load_model(model, module)))
         return out
-    files: dict[Path, dict[str, Tensor]] = {}
-    for name, value in plain_state_dict(model).items():
-        file, _, key = name.rpartition("/")
-        files.setdefault(out / file, {})[key] = value
+    files = _state_dict_files(saved, out)
     if out not in files:
         if out.is_file():
             raise InputError(f"this model came as a folder and leaves as one, but {out} is a file.")
         out.mkdir(parents=True, exist_ok=True)
-    for path in files:
-        check_output(path, overwrite)
-    for path, tensors in files.items():
-        write_atomically(path, _serialised(tensors, path))
+    for output in [Output(path, overwrite, inputs) for path in files]:
+        output.write(files[output.path])
     return out
 
 
-def _serialised(tensors: dict[str, Tensor], path: Path) -> bytes:
-    if path.suffix == ".safetensors":
-        return safetensors.torch.save(tensors)
+def _original_files(model: str | os.PathLike[str]) -> list[Path]:
+    """The checkpoints that its run started from, which the next adaptation needs again."""
+    with contextlib.suppress(InputError, ValueError):
+        config = tomllib.loads(read_text(model_file(model).with_name("config.toml")))
+        paths = [Path(each) for each in config.get("checkpoint", ())]
+        return [file for path in paths for file in (path, *path.glob("*"))]
+    return []
+
+
+def _state_dict_files(saved: Saved, out: Path) -> dict[Path, bytes]:
+    weights, architecture = plain_state_dict(saved), saved.architectures[0]
+    texts = architecture.origin.files if architecture.origin else {}
+    from_transformers = architecture.backbone.startswith(backbones.TRANSFORMERS)
+    contents = {name: text.encode() for name, text in texts.items()}
+    if any("/" in key for key in weights):
+        parts: dict[str, dict[str, Tensor]] = {}
+        for name, value in weights.items():
+            file, _, key = name.rpartition("/")
+            parts.setdefault(file, {})[key] = value
+        contents |= {file: _serialised(tensors, file) for file, tensors in parts.items()}
+    elif out.suffix in SUFFIXES or not (texts or from_transformers):
+        return {out: _serialised(weights, out.name)}
+    elif from_transformers:
+        contents |= transformers_models.folder_contents(architecture, weights)
+    else:
+        contents[FOLDER_WEIGHTS[0]] = _serialised(weights, FOLDER_WEIGHTS[0])
+    # A name in a model file must not lead out of the folder.
+    return {out / Path(name).name: content for name, content in contents.items()}
+
+
+def _serialised(tensors: dict[str, Tensor], name: str) -> bytes:
+    if name.endswith(".safetensors"):
+        return safetensors.torch.save({key: value.contiguous() for key, value in tensors.items()})
     buffer = io.BytesIO()
     torch.save(tensors, buffer)
     return buffer.getvalue()
 
 
-def plain_state_dict(model: str | os.PathLike[str]) -> dict[str, Tensor]:
+def plain_state_dict(saved: Saved) -> dict[str, Tensor]:
     """The weights under the keys that they came with, or else those of a plain classifier."""
-    metadata, tensors = read_model_file(model)
-    architecture, *others = architectures(metadata)
+    (architecture, *others), state = saved.architectures, dict(saved.states[0])
     if others:
         raise InputError(
-            f"{model} is an ensemble of {len(others) + 1} networks, and a state dict holds one. "
+            f"this is an ensemble of {len(others) + 1} networks, and a state dict holds one. "
             "Use --format onnx, or export a member from the run's `members` folder."
         )
-    state = {key.removeprefix("0."): value for key, value in tensors.items()}
     origin = architecture.origin
-    if origin is None or not any(key.startswith("neck.") for key in origin.keys.values()):
-        if not architecture.head.is_affine:
-            raise InputError(
-                f"the head of {model} is not linear, so no plain {architecture.backbone} can hold "
-                "it. Use --format onnx."
-            )
-        head = Network(nn.Identity(), architecture, len(json.loads(metadata["classes"])))
-        head.load_state_dict({k: v for k, v in state.items() if not k.startswith("backbone.")})
-        state = {key: value for key, value in state.items() if key.startswith("backbone.")}
-        state |= _as_one_linear_layer(head)
-    if origin is None:
-        state = {key.removeprefix("backbone."): value for key, value in state.items()}
-        for name in ("weight", "bias"):
-            key = f"{classifier_path(architecture.backbone)}.{name}"
-            state[key] = state.pop(f"classifier.0.{name}")
-        return state
-    counters = {key: torch.tensor(count) for key, count in origin.counters.items()}
-    return counters | {theirs: state[ours] for theirs, ours in origin.keys.items()}
+    if origin and (
+        not architecture.head.neck or any(k.startswith("neck.") for k in origin.keys.values())
+    ):
+        return origin.restored(state)
+    if not architecture.head.is_affine:
+        raise InputError(
+            f"this model's head is not linear, so no plain {architecture.backbone} can hold it. "
+            "Use --format onnx."
+        )
+    head = Network(nn.Identity(), architecture, len(saved.classes))
+    head.load_state_dict({key: state.pop(key) for key in head.state_dict()})
+    state |= _as_one_linear_layer(head)
+    return origin.restored(state) if origin else _as_library_model(saved, state)
+
+
+def _as_library_model(saved: Saved, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    architecture = saved.architectures[0]
+    name = backbones.meanings(architecture.backbone)[0]
+    model = backbones.whole_model(
+        name, {**architecture.arguments, "num_classes": len(saved.classes)}
+    )
+    final, own = find_final_layers(model, backbones.probe(saved.preprocessing)), model.state_dict()
+    state = {key.removeprefix("backbone."): value for key, value in state.items()}
+    for tensor in ("weight", "bias"):
+        if len(final) == 1 and (key := f"{final[0]}.{tensor}") in own:
+            state[key] = state.pop(f"classifier.0.{tensor}")
+            state[key] = state[key][:, :, None, None] if own[key].ndim == 4 else state[key]
+    if {k: v.shape for k, v in state.items()} != {k: v.shape for k, v in own.items()}:
+        raise InputError(
+            f"a plain {name} has more of a head than one linear layer. Use --format onnx."
+        )
+    load_weights(model, state)
+    return model.state_dict()
 
 
 @torch.no_grad()

@@ -1,16 +1,19 @@
 """A guide: a frozen encoder from elsewhere, whose features only improve pseudo-labels."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from sfda_engine.data.bank import Encoder
 from sfda_engine.data.preprocessing import Preprocessing
-from sfda_engine.errors import InputError
+from sfda_engine.errors import InputError, some
 from sfda_engine.model import backbones
 from sfda_engine.model.digit_nets import DIGIT_NETS
+from sfda_engine.model.final_layers import cut_off, find_final_layers
+from sfda_engine.model.formats import transformers_models
+from sfda_engine.model.formats.image_processors import measured_preprocessing
 from sfda_engine.model.network import Architecture, Network
 from sfda_engine.model.runtime import Runtime
 
@@ -27,17 +30,25 @@ class Guide:
 
 
 class _Pooled(nn.Module):
-    def __init__(self, model: Any) -> None:
+    """A Transformers encoder's own pooled output."""
+
+    def __init__(self, model: Any, projection: nn.Module | None = None) -> None:
         super().__init__()
-        self.model = getattr(model, "vision_model", model)
-        # A pooler with weights may be missing from the checkpoint, and would then be random.
-        pooler = getattr(self.model, "pooler", None)
-        self._has_pooler = pooler is None or not list(pooler.parameters())
+        self.model, self.projection = model, projection or nn.Identity()
 
     def forward(self, images: Tensor) -> Tensor:
-        outputs = self.model(pixel_values=images)
-        pooled = outputs.get("pooler_output") if self._has_pooler else None
-        return (outputs.last_hidden_state[:, 0] if pooled is None else pooled).flatten(1)
+        return self.projection(self.model(pixel_values=images).pooler_output.flatten(1))
+
+
+class _ClassToken(_Pooled):
+    """For a masked autoencoder, which shuffles its patches at random unless it is given noise."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        patches = torch.arange(
+            self.model.embeddings.patch_embeddings.num_patches, device=images.device
+        )
+        outputs = self.model(pixel_values=images, noise=patches.float().expand(len(images), -1))
+        return outputs.last_hidden_state[:, 0]
 
 
 def load_guide(given: str | nn.Module, beside: Runtime, precision: str) -> Guide:
@@ -67,32 +78,41 @@ def _from_timm(name: str) -> tuple[nn.Module, dict[str, Any]]:
         model: Any = backbones.build_backbone(name, {}, pretrained=True)
         return model, backbones.timm_preprocessing(model.pretrained_cfg)
     name = backbones.resolve_name(name)
-    fields = backbones.usual_preprocessing(name)
-    size = min(_SIZE, fields["image_size"])
-    encoder = backbones.build_backbone(name, backbones.size_arguments(name, size), pretrained=True)
-    return encoder, {**fields, "image_size": size}
+    served = Preprocessing(**backbones.usual_preprocessing(name))
+    size = min(_SIZE, *served.size)
+    arguments = backbones.usual_arguments(name, served.but(image_size=size))
+    return backbones.build_backbone(name, arguments, pretrained=True), {
+        **dict(served),
+        "image_size": size,
+    }
 
 
 def _from_transformers(name: str) -> tuple[nn.Module, dict[str, Any]]:
-    if not find_spec("transformers"):
-        raise InputError(
-            f"--guide {name} needs the `guide` extra. In a clone: pip install '.[guide]'"
-        )
-    import transformers
+    model, missing = transformers_models.pretrained("AutoModel", name)
+    if not (processor := transformers_models.image_processor(name)):
+        raise InputError(f"--guide {name} has no image processor, so it is no image encoder.")
+    fields = measured_preprocessing(processor, 3, name, {"image_size": _SIZE, "resize": "squash"})
+    probe = backbones.probe(Preprocessing(**fields))
+    if lacking := [key for key in missing if not key.startswith("pooler.")]:
+        raise InputError(f"--guide {name} lacks the weights {some(lacking, 3)}.")
+    return _pooling(name, model.float().eval(), probe), fields
 
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+
+@torch.no_grad()
+def _pooling(name: str, model: Any, probe: Tensor) -> nn.Module:
+    if hasattr(model, "text_model") and hasattr(model, "vision_model"):
+        return _Pooled(model.vision_model, getattr(model, "visual_projection", None))
+    if hasattr(model.config, "mask_ratio"):
+        model.config.mask_ratio = 0.0
+        return _ClassToken(model)
+    # A pooler with weights may be one that no training ever used.
+    weightless = not any(key.startswith("pooler.") for key in model.state_dict())
+    if weightless and model(pixel_values=probe).get("pooler_output") is not None:
+        return _Pooled(model)
     try:
-        model = transformers.AutoModel.from_pretrained(name, trust_remote_code=False)
-        images, _ = transformers.ImageProcessingMixin.get_image_processor_dict(name)
-        config = getattr(model.config, "vision_config", model.config)
-        side = images.get("crop_size") or getattr(config, "image_size", _SIZE)
-        return _Pooled(model.float()), {
-            "image_size": side["height"] if isinstance(side, dict) else side,
-            "crop": 0.875,
-            "mean": images["image_mean"],
-            "std": images["image_std"],
-        }
-    except (OSError, ValueError, KeyError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"cannot get the image encoder {name} for --guide: {cause}") from error
+        whole, _ = transformers_models.pretrained("AutoModelForImageClassification", name)
+    except InputError:
+        whole = None
+    if not (whole and (final := find_final_layers(whole.float(), probe))):
+        raise InputError(f"--guide {name} has no pooled features: one vector for an image.")
+    return cut_off(whole, final)

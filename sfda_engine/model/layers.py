@@ -11,6 +11,12 @@ from torch.nn.utils.parametrizations import weight_norm
 from sfda_engine.model.kernels import Dropout
 from sfda_engine.settings import Settings
 
+ACTIVATIONS: dict[str, type[nn.Module]] = {
+    **{"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh, "elu": nn.ELU},
+    **{"leaky_relu": nn.LeakyReLU, "hardswish": nn.Hardswish, "sigmoid": nn.Sigmoid},
+}
+_AFFINE = ("linear", "weight_norm", "adapter", "batch_norm", "dropout")
+
 
 class Layer(Settings):
     """Attributes:
@@ -20,8 +26,9 @@ class Layer(Settings):
     """
 
     kind: Literal[
-        "linear", "weight_norm", "adapter", "batch_norm", "relu", "dropout", "unit_length"
-    ]
+        "linear", "weight_norm", "adapter", "batch_norm", "layer_norm", "dropout", "unit_length",
+        "identity", "relu", "gelu", "silu", "tanh", "elu", "leaky_relu", "hardswish", "sigmoid",
+    ]  # fmt: skip
     width: int | None = None
     bias: bool = True
     amount: float = 1.0
@@ -44,7 +51,7 @@ class Head(Settings):
     @property
     def is_affine(self) -> bool:
         """Whether, in eval mode, it equals one linear layer."""
-        return all(x.kind not in ("relu", "unit_length") for x in (*self.neck, *self.classifier))
+        return all(x.kind in _AFFINE for x in (*self.neck, *self.classifier))
 
 
 class Adapter(nn.Linear):
@@ -82,12 +89,16 @@ def build_layers(layers: Sequence[Layer], width: int, classes: int) -> tuple[nn.
                 module = Adapter(width, width, bias=False)
             case "batch_norm":
                 module = nn.BatchNorm1d(width)
-            case "relu":
-                module = nn.ReLU()
+            case "layer_norm":
+                module = nn.LayerNorm(width)
+            case "identity":
+                module = nn.Identity()
             case "dropout":
                 module = Dropout(layer.amount)
             case "unit_length":
                 module = UnitLength(layer.amount)
+            case activation:
+                module = ACTIVATIONS[activation]()
         _initialise(module, layer)
         built.append(weight_norm(module) if layer.kind == "weight_norm" else module)
     return built, width

@@ -1,7 +1,7 @@
 """The adaptable network, and the model that a run saves."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,29 +14,25 @@ from sfda_engine.data.classes import UNKNOWN
 from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.functional import entropy
 from sfda_engine.model.layers import Head, Layer, build_layers
+from sfda_engine.model.origin import Origin
 from sfda_engine.settings import Settings
 
 PARTS = ("backbone", "neck", "classifier")
 
 
-class Origin(Settings):
-    """The layout that imported weights came in, so that they can leave in it.
+class Architecture(Settings):
+    """All that is needed to build a network again.
 
     Attributes:
-        keys: From each key as it came to ours. `FILE/key` belongs to one file of a folder.
-        counters: Whole numbers that came along and are no part of the model.
+        width: That of the backbone's output.
+        cut: In a model that came whole, the layers that our head stands for. With none, the
+            backbone gives the logits.
     """
-
-    keys: dict[str, str]
-    counters: dict[str, int] = Field(default_factory=dict)
-
-
-class Architecture(Settings):
-    """All that is needed to build a network again. `width` is that of the backbone's output."""
 
     backbone: str
     arguments: dict[str, Any] = Field(default_factory=dict)
     width: int
+    cut: tuple[str, ...] | None = None
     head: Head = Head()
     origin: Origin | None = None
 
@@ -58,17 +54,25 @@ class Outputs:
 
 
 class Network(nn.Module):
-    """Backbone, neck and classifier."""
+    """Backbone, neck and classifier. `carried` holds tensors that only have to leave with it."""
 
     def __init__(self, backbone: nn.Module, architecture: Architecture, class_count: int) -> None:
         super().__init__()
         self.backbone = backbone
         self.architecture = architecture
         self.class_count = class_count
+        self.channels_last = False
+        self.carried: dict[str, Tensor] = {}
         self.replace_head(architecture.head)
 
+    def came_with(self, files: dict[str, str]) -> None:
+        """Keep the text files of its folder, to give them back."""
+        origin = self.architecture.origin
+        assert origin
+        self.architecture = self.architecture.but(origin=origin.but(files=files))
+
     def replace_head(self, head: Head) -> None:
-        self.architecture = self.architecture.model_copy(update={"head": head})
+        self.architecture = self.architecture.but(head=head)
         self.neck, self.feature_width = build_layers(
             head.neck, self.architecture.width, self.class_count
         )
@@ -88,6 +92,13 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.classifier(self.neck(self.backbone(images)))
+
+
+def load_weights(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Load some or all of its state. Some modules, such as MNASNet, refuse a plain dict."""
+    state = module.state_dict()
+    state.update(tensors)
+    module.load_state_dict(state)
 
 
 class Model(nn.Module):

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from sfda_engine import ranks
 from sfda_engine.data.augmentation import Augment
@@ -44,7 +44,7 @@ class Runtime:
         features = torch.cpu.get_capabilities()
         native = chosen.type == "cpu" and (features.get("avx512_bf16") or features.get("amx_bf16"))
         # With very few pixels, casting the weights costs as much as bfloat16 saves.
-        return cls(chosen, preprocessing, bool(native) and preprocessing.image_size > 16)
+        return cls(chosen, preprocessing, bool(native) and max(preprocessing.size) > 16)
 
     def describe(self) -> str:
         threads = f", {torch.get_num_threads()} threads" if self.device.type == "cpu" else ""
@@ -55,12 +55,13 @@ class Runtime:
     def eval_batch(self) -> int:
         """A CPU is fastest while a batch's activations stay in its cache."""
         at_224 = 16 if self.device.type == "cpu" else 256
-        each = min(256, math.ceil(at_224 * (224 / self.preprocessing.image_size) ** 2))
+        each = min(256, math.ceil(at_224 * 224**2 / math.prod(self.preprocessing.size)))
         return each * ranks.count()
 
     def place(self, network: Network) -> None:
         network.to(self.device)
-        if _layout(network) == torch.channels_last:
+        network.channels_last = _bears_channels_last(network)
+        if network.channels_last:
             network.to(memory_format=torch.channels_last)
 
     def laid_out(self, network: Network, images: Tensor) -> Tensor:
@@ -86,7 +87,7 @@ class Runtime:
         mixed = self.bfloat16 and not exact
         release_gaps()
         plain = self.device.type == "cpu" and not mixed and not _is_custom(network)
-        kernels = fast_float32(self.preprocessing.image_size) if plain else nullcontext()
+        kernels = fast_float32(max(self.preprocessing.size)) if plain else nullcontext()
         with torch.autocast(self.device.type, torch.bfloat16, mixed), _true_float32(), kernels:
             return sharded(layers, inputs)
 
@@ -105,7 +106,7 @@ class Runtime:
         backbone, architecture = network.backbone, network.architecture
         mixed = self.bfloat16 and not exact
         identity = (architecture.backbone, architecture.arguments, self.device.type, mixed)
-        digest = hashlib.sha256(f"{identity}{backbone}".encode())
+        digest = hashlib.sha256(f"{identity}{architecture.cut}{backbone}".encode())
         for tensor in backbone.state_dict().values():
             digest.update(tensor.cpu().contiguous().numpy())
 
@@ -133,4 +134,12 @@ def _is_custom(network: Network) -> bool:
 
 
 def _layout(network: Network) -> torch.memory_format:
-    return torch.contiguous_format if _is_custom(network) else torch.channels_last
+    return torch.channels_last if network.channels_last else torch.contiguous_format
+
+
+def _bears_channels_last(network: Network) -> bool:
+    """oneDNN corrupts memory in the backward pass of a strided 1 × 1 convolution over the image's
+    own channels (uxlfoundation/oneDNN#6035), which RepVGG and its like start with."""
+    convolutions = (layer for layer in network.modules() if isinstance(layer, nn.Conv2d))
+    strided = (x for x in convolutions if x.kernel_size == (1, 1) and x.stride != (1, 1))
+    return not _is_custom(network) and all(layer.in_channels > 3 for layer in strided)

@@ -1,15 +1,14 @@
 """`report`: several finished runs on one page."""
 
 import json
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from sfda_engine.errors import InputError
-from sfda_engine.files import PathLike, check_new_file, read_text
+from sfda_engine.files import Output, PathLike, parsing, read_text, short_paths
 from sfda_engine.results.folder import RunFolder
-from sfda_engine.results.pages import write_page
+from sfda_engine.results.pages import render
 from sfda_engine.results.summary import Result
 
 _CURVES = {
@@ -30,16 +29,20 @@ def report(
             f" Finish it with `sfda-engine run --resume {folder.path}`." * folder.config.exists()
         )
         raise InputError(f"{folder.path} holds no finished run.{resume}")
-    check_new_file(Path(out), overwrite)
+    output = Output(Path(out).expanduser(), overwrite)
     results = [Result.load(folder.path) for folder in folders]
-    configs = [_flat(tomllib.loads(read_text(folder.config))) for folder in folders]
-    histories = [list(map(json.loads, read_text(f.metrics).splitlines())) for f in folders]
+    listed = [_flat(folder.read_config()) for folder in folders]
+    places = [str(folder.path.absolute()) for folder in folders]
+    short = short_paths(text for config in listed for texts in config.values() for text in texts)
+    configs = [{k: " ".join(map(short.__getitem__, v)) for k, v in each.items()} for each in listed]
+    histories = list(map(_history, folders))
     keys = dict.fromkeys(key for config in configs for key in config)
     settings = {key: [config.get(key, "") for config in configs] for key in keys}
-    write_page(
+    page = render(
         "comparison",
-        Path(out),
         results=results,
+        names=list(map(short_paths(places).get, places)),
+        guides=[config.get("guide") for config in configs],
         plugins=[config.get("plugin", "") for config in configs],
         same_data=len({(c.get("target"), c.get("eval")) for c in configs}) == 1,
         differences={key: values for key, values in settings.items() if len(set(values)) > 1},
@@ -48,16 +51,21 @@ def report(
             for key, title in _CURVES.items()
         },
     )
+    output.write(page)
     return results
 
 
-def _flat(config: dict[str, Any], section: str = "") -> dict[str, str]:
-    flat: dict[str, str] = {}
+def _history(folder: RunFolder) -> list[dict[str, float]]:
+    with parsing(folder.metrics):
+        lines = ({**json.loads(line)} for line in read_text(folder.metrics).splitlines())
+        return [{key: float(line[key]) for key in _CURVES if key in line} for line in lines]
+
+
+def _flat(config: dict[str, Any], section: str = "") -> dict[str, list[str]]:
+    flat: dict[str, list[str]] = {}
     for key, value in config.items():
         if isinstance(value, dict):
             flat |= _flat(value, "" if key == "set" else f"{key}.")
         else:
-            flat[section + key] = (
-                " ".join(map(str, value)) if isinstance(value, list) else str(value)
-            )
+            flat[section + key] = list(map(str, value if isinstance(value, list) else [value]))
     return flat

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.metadata import version
+from typing import Any
 
 import safetensors.torch
 from torch import Tensor
@@ -29,6 +30,7 @@ class Conclusion:
     open_set: bool
     guide: str | None
     report: bool
+    embed_photos: bool
     scores_only: bool
 
     def write(
@@ -56,7 +58,7 @@ class Conclusion:
         if target:
             _predictions(model, target, after["target"]).save(folder.path / "predictions.csv")
             if self.report and not self.scores_only:
-                write_report(result, found, model.labels, sets, before, after)
+                write_report(result, found, model.labels, sets, before, after, self.embed_photos)
         result.save()
         return result
 
@@ -119,5 +121,21 @@ def _result(
         skipped=skipped,
         seconds={k: round(v, 2) for k, v in {**seconds, "total": sum(seconds.values())}.items()},
         versions={"python": platform.python_version(), **{n: version(n) for n in _LIBRARIES}},
+        evals=[
+            _evaluation(each, before[role].labels if adapting else None, after[role].labels)
+            for role, each in sets.items()
+            if role != "target"
+        ],
         **figures,
     )
+
+
+def _evaluation(scored: scores.Scored, before: Tensor | None, after: Tensor) -> dict[str, Any]:
+    truth = scored.truth
+    assert truth is not None
+    return {
+        "name": scored.domain.bank.images.origin,
+        "accuracy_before": None if before is None else scores.accuracy(before, truth),
+        "accuracy_after": scores.accuracy(after, truth),
+        "change": None if before is None else scores.paired_change(before, after, truth),
+    }

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import time
+import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 import tomli_w
 
 from sfda_engine.errors import InputError, some
-from sfda_engine.files import read_text, write_atomically
+from sfda_engine.files import is_run_folder, parsing, read_json, read_text, write_atomically
 
 _SNAPSHOT, _INPUTS, _LOCK = "resume.pt", "inputs.json", ".lock"
 
@@ -70,14 +71,23 @@ class RunFolder:
         return RunFolder(path, self.writes)
 
     def create(self, config: Mapping[str, Any]) -> None:
-        if not self.writes:
-            return
-        self._check_unused()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"cannot create --out {self.path}: {error.strerror}.") from None
-        write_atomically(self.config, tomli_w.dumps(_without_blanks(config)))
+        """Call it while `locked`, so that of two runs on one folder only one writes."""
+        if self.writes:
+            self._check_unused()
+            write_atomically(self.config, tomli_w.dumps(_without_blanks(config)))
+
+    def read_config(self) -> dict[str, Any]:
+        with parsing(self.config):
+            return tomllib.loads(read_text(self.config))
+
+    def check_resumable(self) -> None:
+        """A run writes nothing but its config until it has noted its inputs."""
+        others = [path.name for path in self.path.glob("[!.]*") if path != self.config]
+        if others and not is_run_folder(self.path):
+            raise InputError(
+                f"{self.path} holds a {self.config.name}, but no run, and resuming could overwrite "
+                f"{some(sorted(others))}. Use --config {self.config} with a new --out."
+            )
 
     def abandon(self) -> None:
         """Undo `create`, so that the same `--out` can be given again."""
@@ -98,6 +108,10 @@ class RunFolder:
         if not self.writes:
             yield
             return
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot create --out {self.path}: {error.strerror}.") from None
         lock = filelock.FileLock(self.path / _LOCK, blocking=False)
         try:
             lock.acquire()
@@ -116,8 +130,10 @@ class RunFolder:
         path = self.path / _INPUTS
         if not path.exists():
             write_atomically(path, json.dumps(fingerprints))
-        pairs = zip(json.loads(read_text(path)), fingerprints, strict=True)
-        if changed := {role for then, now in pairs for role in now if now[role] != then.get(role)}:
+        with parsing(path):
+            pairs = zip(read_json(path), fingerprints, strict=True)
+            changed = {role for then, now in pairs for role in now if now[role] != then.get(role)}
+        if changed:
             raise InputError(
                 f"the {some(sorted(changed))} data has changed since {self.path} started, so it "
                 f"cannot resume. Put the data back, or start again with --config {self.config}."

@@ -1,11 +1,8 @@
 """Rendering the HTML pages. Escaping is always on, so users' names stay text."""
 
-from pathlib import Path
 from typing import Any
 
 import jinja2
-
-from sfda_engine.files import write_atomically
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("sfda_engine.results", "templates"),
@@ -16,5 +13,5 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def write_page(template: str, path: Path, **values: Any) -> None:
-    write_atomically(path, _TEMPLATES.get_template(f"{template}.html.jinja").render(**values))
+def render(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(f"{template}.html.jinja").render(**values)

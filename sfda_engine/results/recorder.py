@@ -152,8 +152,8 @@ class Recorder:
 
     def _logits(self, target: Outputs | None) -> dict[str, Tensor]:
         logits = {"target": target.logits.cpu()} if target else {}
-        if scored := self._scored.get("eval"):
-            logits["eval"] = self._passes.evaluate(scored.domain).logits.cpu()
+        for role in (role for role in self._scored if role != "target"):
+            logits[role] = self._passes.evaluate(self._scored[role].domain).logits.cpu()
         return logits
 
     def _accuracy(self, logits: Mapping[str, Tensor], role: str) -> float | None:

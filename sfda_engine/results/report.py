@@ -1,21 +1,19 @@
 """`report.html`: this file gathers the page's figures, and the template draws them."""
 
-import base64
-import io
 from collections.abc import Mapping, Sequence
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from sfda_engine.data.decoding import decode
-from sfda_engine.data.preprocessing import Preprocessing
+from sfda_engine.files import short_paths, write_atomically
 from sfda_engine.model.network import Decisions
-from sfda_engine.results.pages import write_page
+from sfda_engine.results import photos
+from sfda_engine.results.pages import render
 from sfda_engine.results.recorder import Findings
 from sfda_engine.results.scores import Scored, class_accuracies
 from sfda_engine.results.summary import Result
@@ -24,7 +22,7 @@ from sfda_engine.results.tables import change_in_words, result_rows
 MOST_CLASSES = 40
 _THUMBNAILS = 16
 _MAP_POINTS = 400
-_THUMBNAIL = Preprocessing(image_size=112, mean=(0,), std=(1,), resize="shorter")
+_THUMBNAIL_SIDE = 112
 
 
 def write_report(
@@ -34,16 +32,18 @@ def write_report(
     sets: Mapping[str, Scored],
     before: Mapping[str, Decisions],
     after: Mapping[str, Decisions],
+    embed_photos: bool,
 ) -> None:
+    path = result.folder / "report.html"
     was, now, role = before["target"], after["target"], result.scored_on
     changed = (was.labels != now.labels).nonzero()[:, 0]
     galleries = {
         "Labels that changed": changed[:_THUMBNAILS],
         "The least sure": now.confidence.argsort()[:_THUMBNAILS],
     }
-    write_page(
+    page = render(
         "report",
-        result.folder / "report.html",
+        embeds=embed_photos,
         result=result,
         rows=result_rows(result),
         change=change_in_words(result),
@@ -53,11 +53,12 @@ def write_report(
         curves=_curves(found.history),
         points=_feature_map(found.features, now.labels),
         galleries={
-            title: _gallery(sets["target"], rows.tolist(), was, now)
+            title: _gallery(sets["target"], rows.tolist(), was, now, path, embed_photos)
             for title, rows in galleries.items()
         },
         scores=role and _scores(before[role].labels, after[role].labels, sets[role].truth),
     )
+    write_atomically(path, page)
 
 
 def _shares(before: Tensor, after: Tensor, classes: int) -> list[tuple[int, float, float]]:
@@ -98,25 +99,23 @@ def _feature_map(features: Tensor | None, labels: Tensor) -> list[tuple[float, f
     return [(x, y, int(label)) for (x, y), label in zip(points.tolist(), labels, strict=False)]
 
 
-def _gallery(target: Scored, rows: list[int], was: Decisions, now: Decisions) -> list[dict]:
-    images, pictures = target.domain.bank.images, []
-    for row in rows:
-        listed = int(target.domain.rows[row])
-        jpeg = io.BytesIO()
-        try:
-            Image.fromarray(decode(images.get(listed), _THUMBNAIL)).save(jpeg, "JPEG")
-        except (OSError, ValueError):  # A file that went away since must not cost the run.
-            continue
-        pictures.append(
-            {
-                "name": images.names[listed],
-                "jpeg": base64.b64encode(jpeg.getvalue()).decode(),
-                "was": int(was.labels[row]),
-                "now": int(now.labels[row]),
-                "confidence": float(now.confidence[row]),
-            }
-        )
-    return pictures
+def _gallery(
+    target: Scored, rows: list[int], was: Decisions, now: Decisions, page: Path, embed: bool
+) -> list[dict]:
+    images, listed = target.domain.bank.images, target.domain.rows[rows].tolist()
+    names = short_paths(images.names[row] for row in listed)
+    return [
+        {
+            "name": names[images.names[at]],
+            "address": photos.embedded(images, at, _THUMBNAIL_SIDE)
+            if embed
+            else photos.linked(images, at, page),
+            "was": int(was.labels[row]),
+            "now": int(now.labels[row]),
+            "confidence": float(now.confidence[row]),
+        }
+        for row, at in zip(rows, listed, strict=True)
+    ]
 
 
 def _scores(before: Tensor, after: Tensor, truth: Tensor | None) -> dict[str, Any]:

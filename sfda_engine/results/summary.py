@@ -8,8 +8,10 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import TypeAdapter
+
 from sfda_engine.errors import InputError
-from sfda_engine.files import read_text, write_atomically
+from sfda_engine.files import parsing, read_json, write_atomically
 from sfda_engine.results.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -26,8 +28,9 @@ class Result:
         verdict: `adapted`, `stopped_early` or `kept_source`; `worse` if given labels show a
             loss; `trained` after `train-source`.
         guide: The outside encoder that helped, if one did.
-        scored_on: `eval` if that set was given, or else `target`: what the accuracies are of.
+        scored_on: The first `eval` set, or else `target`: what the accuracies are of.
         change: The paired change in accuracy, in points, with a 95% interval.
+        evals: For each `--eval`, its `name`, `accuracy_before`, `accuracy_after` and `change`.
         stages: The accuracy after each stage.
         source_accuracy: On the held-out source images, if the run trained the source model.
         changed_share: The percentage of target images whose label changed.
@@ -44,7 +47,7 @@ class Result:
     accuracy_after: float | None
     mean_class_accuracy_before: float | None
     mean_class_accuracy_after: float | None
-    change: dict[str, float] | None
+    change: dict[str, int | float] | None
     stages: list[dict[str, Any]]
     source_accuracy: float | None
     confidence_before: float | None
@@ -55,14 +58,17 @@ class Result:
     skipped: list[dict[str, str]]
     seconds: dict[str, float]
     versions: dict[str, str]
+    evals: list[dict[str, Any]]
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Result:
         path = RunFolder(Path(folder)).summary
-        content = json.loads(read_text(path))
-        if content["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{path} was written by a newer sfda-engine. Upgrade to read it.")
-        return cls(Path(folder), **{field.name: content[field.name] for field in fields(cls)[1:]})
+        with parsing(path):
+            content = {"evals": [], **read_json(path)}
+            if content["format_version"] > FORMAT_VERSION:
+                raise InputError(f"{path} was written by a newer sfda-engine. Upgrade to read it.")
+            values = {field.name: content[field.name] for field in fields(cls)[1:]}
+            return TypeAdapter(cls).validate_python({"folder": folder, **values})
 
     def save(self) -> None:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -73,5 +79,6 @@ class Result:
     def state_dict(self) -> dict[str, Tensor]:
         """The adapted weights, ready for `load_state_dict` on the model that was given."""
         from sfda_engine.model.exporting import plain_state_dict
+        from sfda_engine.model.storage import read_saved
 
-        return plain_state_dict(self.folder)
+        return plain_state_dict(read_saved(self.folder))

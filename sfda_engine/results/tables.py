@@ -6,6 +6,7 @@ from rich import box
 from rich.console import Group
 from rich.table import Table
 
+from sfda_engine.files import short_paths
 from sfda_engine.model.storage import WORSE
 from sfda_engine.progress import Reporter, duration
 from sfda_engine.results.summary import Result
@@ -53,6 +54,10 @@ def result_rows(result: Result) -> list[tuple[str, str, str]]:
         ),
         "labels changed (%)": (None, result.changed_share),
     }
+    names = short_paths([each["name"] for each in result.evals])
+    for number, each in enumerate(result.evals[1:], start=2):
+        title = f"accuracy on eval {number}, {names[each['name']]} (%)"
+        pairs[title] = each["accuracy_before"], each["accuracy_after"]
     for stage in result.stages if len(result.stages) > 1 else ():
         pairs[f"accuracy after {stage['name']} (%)"] = (None, stage["accuracy"])
     pairs["accuracy on held-out source (%)"] = (
@@ -92,7 +97,5 @@ def show_result(result: Result, reporter: Reporter) -> None:
     if result.images:
         reporter.conclude(change_in_words(result))
     if result.skipped:
-        reporter.conclude(f"Unreadable images skipped: {result.skipped_count}; see summary.json.")
+        reporter.conclude(f"Files skipped: {result.skipped_count}; see summary.json.")
     reporter.conclude(f"Saved in {result.folder}, after {duration(result.seconds['total'])}.")
-    if (result.folder / "report.html").exists():
-        reporter.conclude("Its report.html embeds some of your photos: share it with that in mind.")

@@ -18,9 +18,8 @@ _BACKWARD_COST = 2.4
 
 
 def seconds_per_image(network: Network, runtime: Runtime, exact: bool) -> float:
-    side, channels = runtime.preprocessing.stored_size, runtime.preprocessing.channels
     count = min(128, max(ranks.count(), runtime.eval_batch // 2))
-    pixels = torch.zeros(count, side, side, channels, dtype=torch.uint8)
+    pixels = torch.zeros(count, *runtime.preprocessing.stored_shape, dtype=torch.uint8)
     network.eval()
     times: list[float] = []
     # The first passes set up kernels and memory, and for a small net that is most of their time.
@@ -62,7 +61,9 @@ class Costs:
 
     def last_pass(self, stage: Stage) -> float:
         """The exact pass over the scored sets that follows a stage which changes the backbone."""
-        scored = sum(self.setup.sizes.get(role, 0) for role in ("target", "eval"))
+        scored = sum(
+            n for role, n in self.setup.sizes.items() if role.startswith(("target", "eval"))
+        )
         return 0.0 if stage.depth == "head" else self.exact * scored
 
     def stage(self, stage: Stage) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from sfda_engine.data.bank import Domain
-from sfda_engine.model.network import Outputs
+from sfda_engine.model.network import Outputs, load_weights
 from sfda_engine.training import health
 from sfda_engine.training.health import GuardSettings, Health, Reference, Supervision
 from sfda_engine.training.passes import Passes
@@ -107,7 +107,7 @@ class Guard:
 
     def fall_back(self, breakdown: Breakdown) -> None:
         self._state.stopped = str(breakdown)
-        self._passes.network.load_state_dict(self._state.weights, strict=False)
+        load_weights(self._passes.network, self._state.weights)
         self._passes.use_features(False)
 
     def verdict(self) -> tuple[str, str]:

@@ -13,7 +13,7 @@ from sfda_engine.data.bank import Domain
 from sfda_engine.errors import InputError, TrainingError
 from sfda_engine.functional import even_shares
 from sfda_engine.hookspecs import SOURCE
-from sfda_engine.model.network import PARTS, Outputs
+from sfda_engine.model.network import PARTS, Outputs, load_weights
 from sfda_engine.plugin.composition import Composition, Hook
 from sfda_engine.progress import Reporter
 from sfda_engine.training import class_prior, validation
@@ -129,7 +129,7 @@ class Trainer:
         self.guard.load_state_dict(state["guard"])
         if state["class_prior"]:
             self._prior = ClassPrior(**state["class_prior"], say=self._say)
-        self.passes.network.load_state_dict(state["network"])
+        load_weights(self.passes.network, state["network"])
         self.passes.use_features(False)
         self.target = state["target"] and Outputs(*state["target"])
         for hook in self.composition.hooks("state"):
@@ -208,7 +208,7 @@ class Trainer:
             self.observer.may_save(self)
 
         if held and position.best:
-            self.passes.network.load_state_dict(position.best.pop("weights"), strict=False)
+            load_weights(self.passes.network, position.best.pop("weights"))
         position.finished.append(stage.name)
         if self.target and stage.trains:
             self.observer.stage_done(stage, self.target)
@@ -221,7 +221,7 @@ class Trainer:
         decided = self._decided(stage, hooks)
         fitted = decided and self._within_budget(decided)
         if fitted is None and untouched:  # A hook may have prepared the network for it.
-            self.passes.network.load_state_dict(untouched, strict=False)
+            load_weights(self.passes.network, untouched)
         return fitted
 
     def _decided(self, stage: Stage, hooks: Hooks) -> Stage | None:

@@ -1,6 +1,7 @@
 """The file that an interrupted run resumes from."""
 
 import time
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,13 @@ class Snapshots:
         if not self.path.exists():
             return None
         try:
+            with zipfile.ZipFile(self.path) as archive:  # torch writes checksums, and reads none.
+                if archive.testzip():
+                    raise zipfile.BadZipFile
             state = torch.load(self.path, map_location=device, weights_only=True)
         except Exception as error:  # A damaged archive raises many kinds.
             raise InputError(
-                f"cannot read {self.path} ({type(error).__name__}). Delete it to start over."
+                f"{self.path} is damaged ({type(error).__name__}). Delete it to start over."
             ) from None
         if state["format_version"] > FORMAT_VERSION:
             raise InputError(f"{self.path} was saved by a newer sfda-engine. Upgrade to resume it.")

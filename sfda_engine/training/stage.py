@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 from torch import Tensor
@@ -142,10 +142,6 @@ class Stage(Recipe):
     shared: bool = False
     optional: bool = False
     passes: float | None = None
-
-    def but(self, **changes: Any) -> Self:
-        """A checked copy with some fields changed."""
-        return self.model_validate({**dict(self), **changes})
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ import sfda_engine
 from sfda_engine.data.bank import Bank
 from sfda_engine.data.classes import classes_of, match_labels
 from sfda_engine.data.sources import open_images
-from sfda_engine.model.importing import import_network
+from sfda_engine.model.assembly import ModelOptions
+from sfda_engine.model.formats import import_network
 from sfda_engine.model.runtime import Runtime
 from sfda_engine.progress import Reporter
 
@@ -62,7 +63,7 @@ def linear_model(source, seed):
         torch.manual_seed(seed)
         model = timm.create_model("resnet50.tv_in1k", pretrained=True, num_classes=len(classes))
         torch.save(model.state_dict(), path.with_suffix(".new"))
-        imported = import_network(str(path.with_suffix(".new")), "resnet50", {})
+        imported = import_network(str(path.with_suffix(".new")), ModelOptions("resnet50"))
         runtime = Runtime.choose("cpu", "float32", imported.preprocessing)
         runtime.place(imported.network)
         bank = Bank(images, imported.preprocessing, Reporter(quiet=True))

@@ -38,13 +38,6 @@ def test_formats_and_modes(tmp_path, name, mode, allowed):
     assert gap(tmp_path / name, flag()) <= allowed
 
 
-@pytest.mark.parametrize("name", ["a.png", "a.tif"])
-@pytest.mark.parametrize(("dtype", "value"), [(np.uint8, 100), (np.uint16, 100 * 257)])
-def test_grey_of_8_and_16_bits(tmp_path, name, dtype, value):
-    Image.fromarray(np.full((16, 16), value, dtype)).save(tmp_path / name)
-    assert gap(tmp_path / name, 100) == 0
-
-
 def test_exif_rotation_is_undone(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6

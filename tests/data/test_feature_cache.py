@@ -4,10 +4,11 @@ import pytest
 import torch
 from PIL import Image
 
-from helpers import image_tree
+from helpers import flip_a_byte, image_tree
 from sfda_engine import load_model
 from sfda_engine.data import feature_cache
-from sfda_engine.data.bank import Bank
+from sfda_engine.data.bank import Bank, Encoder
+from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.data.sources import open_images
 from sfda_engine.model.runtime import Runtime
 from sfda_engine.progress import Reporter
@@ -30,20 +31,44 @@ def test_the_key_covers_files_preprocessing_weights_and_statistics(stripes, tmp_
     elif change:
         norm = network.backbone[0][1]
         (norm.weight if change == "weight" else norm.running_mean).data += 0.1
-    assert Bank.has_features(*bank_and_encoder()) == (change is None)
+    assert Bank.not_encoded(*bank_and_encoder()) == {None: 0, "file": 1}.get(change, 24)
     assert Bank.features(*bank_and_encoder()).equal(first) == (change is None)
 
 
-def test_the_least_recently_used_go_first_and_damage_is_a_miss(monkeypatch, tmp_path):
+def encoded(folder):
+    """A folder's features, and how many images had to be computed."""
+    computed = []
+
+    def encode(pixels):
+        computed.extend(pixels)
+        return pixels.flatten(1).float()
+
+    preprocessing = Preprocessing(image_size=16, mean=(0,), std=(1,))
+    bank = Bank(open_images(folder), preprocessing, Reporter(quiet=True))
+    features = bank.features(Encoder("flatten", encode))
+    assert features.equal(bank.pixels().take(torch.arange(len(features))).flatten(1).float())
+    return len(computed)
+
+
+def test_only_new_files_are_computed(tmp_path):
+    assert encoded(image_tree(tmp_path / "week 1")) == 24
+    image_tree(tmp_path / "week 0", 6, seed=1)
+    assert [encoded(tmp_path), encoded(tmp_path), encoded(tmp_path / "week 0")] == [6, 0, 0]
+
+
+@pytest.mark.parametrize("place", [20, -30, -40_000])
+def test_damaged_bytes_are_recomputed(monkeypatch, tmp_path, place):
+    monkeypatch.setenv("SFDA_CACHE", str(tmp_path / "cache"))
+    encoded(folder := image_tree(tmp_path / "images"))
+    flip_a_byte(next((tmp_path / "cache").iterdir()), place)
+    assert [encoded(folder), encoded(folder)] == [24, 0]
+
+
+def test_the_least_recently_used_go_first(monkeypatch, tmp_path):
     monkeypatch.setenv("SFDA_CACHE", str(tmp_path))
     monkeypatch.setattr(feature_cache, "CAP_BYTES", 4 * 4400)
-    entry = feature_cache.Entry(
-        torch.zeros(10, 100), torch.zeros(10, dtype=torch.long), torch.zeros(10), {}
-    )
+    stamps = torch.arange(10)
     for age, key in enumerate("abcde"):
-        feature_cache.save((key,), entry)
+        feature_cache.save(key, stamps, {"features": torch.zeros(10, 100)})
         os.utime(max(tmp_path.iterdir(), key=os.path.getmtime), (age, age))
-    assert [feature_cache.holds((key,)) for key in "abcde"] == [False, True, True, True, True]
-    for path in tmp_path.iterdir():
-        path.write_bytes(b"damaged")
-    assert feature_cache.load(("e",)) is None
+    assert [feature_cache.count(key, stamps) for key in "abcde"] == [0, 10, 10, 10, 10]

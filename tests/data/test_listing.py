@@ -11,7 +11,9 @@ from PIL import Image
 
 from helpers import close
 from sfda_engine import InputError
-from sfda_engine.data.classes import classes_of, match_labels, read_classes
+from sfda_engine.data.bit_depth import surveyed
+from sfda_engine.data.class_lists import read_classes
+from sfda_engine.data.classes import classes_of, match_labels
 from sfda_engine.data.shares import read_shares
 from sfda_engine.data.source_predictions import read_source_predictions
 from sfda_engine.data.sources import open_images
@@ -209,3 +211,170 @@ def test_names_survive_a_csv_file_and_never_start_a_formula(tmp_path_factory, ro
     path.write_text(as_csv([row]))
     assert read_rows(path, ",") == [(1, row)]
     assert not path.read_text().lstrip('"').startswith(("=", "@"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("train.csv", "id,label\n001,dog\n002,café cat\n003,dog", [0, 1, 0]),
+        ("train.csv", "patient_id;image_id;class\n7;001;0\n7;002;1\n8;003;0", [0, 1, 0]),
+        ("train.txt", "001 dog\n002 café cat\n003 dog", [0, 1, 0]),
+        ("train.csv", "file,label\n001.png,Dog\n002.png,\n003.png,NA", [0, -1, -1]),
+        ("train.csv", "file,label\n001.png,0.0\n002.png,nan\n003.png,-1", [0, -1, -1]),
+        (
+            "train.csv",
+            "filename, café cat, dog, Unlabeled\n"
+            "001.png, 0, 1, 0\n002.png, 1, 0, 0\n003.png, 0, 0, 1",
+            [0, 1, -1],
+        ),
+        (
+            "train.csv",
+            "image,age,dog,café cat\n001,4,1.0,0.0\n002,9,0.0,1.0\n003,2,0.0,1.0",
+            [0, 1, 1],
+        ),
+        (
+            "train.csv",
+            "path,is_valid,is_test,class\n001.png,1,0,dog\n002.png,0,1,dog\n003.png,0,1,dog",
+            [0, 0, 0],
+        ),
+        (
+            "train.jsonl",
+            '{"file_name": "001.png", "label": 1}\n{"file_name": "002.png", "label": null}\n'
+            '\n{"file_name": "003.png", "label": 0}',
+            [1, -1, 0],
+        ),
+    ],
+)
+def test_tables_as_competitions_and_tools_write_them(tmp_path, name, text, expected):
+    touch(tmp_path, "train/001.png", "train/002.png", "train/003.png", "test/001.png")
+    (tmp_path / name).write_text(text)
+    assert open_images(tmp_path / name).files == sorted((tmp_path / "train").iterdir())
+    assert labels(tmp_path / name) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.csv", "id,label\n1,dog", "could be any of"),
+        ("a.csv", "file,dog,café cat\nx/1.png,1,1\ny/1.png,0,1", "one class, not dog, café cat"),
+        ("a.csv", "file,label\nx/1.png,dgo\ny/1.png,café cat", "lacks: dgo. Did you mean 'dog'"),
+        ("a.zip", "", "is an archive"),
+        ("a.xlsx", "", "is a spreadsheet"),
+    ],
+)
+def test_the_real_cause_is_named(tmp_path, name, text, message):
+    (touch(tmp_path, "x/1.png", "y/1.png") / name).write_text(text)
+    with pytest.raises(InputError, match=message):
+        labels(tmp_path / name)
+
+
+def test_a_folders_own_metadata_labels_it(tmp_path):
+    (touch(tmp_path, "a.png", "b.png") / "metadata.jsonl").write_text(
+        '{"file_name": "b.png", "label": "dog"}'
+    )
+    assert labels(tmp_path) == [-1, 0]
+
+
+def test_leading_zeros_do_not_count(tmp_path):
+    (touch(tmp_path, "a.png", "b.png") / "a.csv").write_text("a.png,7\nb.png,10")
+    assert labels(tmp_path / "a.csv", ["00010", "00007"]) == [1, 0]
+
+
+@pytest.mark.parametrize("tops", [("train", "val"), ("site a", "site b")])
+def test_splits_and_sites_are_not_classes(tmp_path, tops):
+    touch(tmp_path, *(f"{top}/{name}" for top in tops for name in (CAT, DOG)))
+    assert labels(tmp_path) == [1, 0, 1, 0]
+    with pytest.raises(InputError, match=f"such as {tmp_path}/{tops[0]},"):
+        classes_of(open_images(tmp_path))
+
+
+def test_a_train_may_be_a_class(tmp_path):
+    assert classes_of(open_images(touch(tmp_path, "train/a.png", "bus/a.png"))) == ["bus", "train"]
+
+
+def test_nothing_is_dropped_unseen(tmp_path):
+    image = Image.new("RGB", (8, 8))
+    for name in ("a.pnm", "b.jp2", "c.unheard"):
+        image.save(tmp_path / name, "PNG" if "unheard" in name else None)
+    image.save(tmp_path / "d.tif", save_all=True, append_images=[image, image])
+    (touch(tmp_path, "e.mp4", "notes.txt") / "self").symlink_to("self")
+    (tmp_path / "up").symlink_to("..")
+    images = surveyed(open_images(tmp_path))
+    assert images.names == ["a.pnm", "b.jp2", "c.unheard", "d.tif"]
+    assert set(images.passed_over) == {"e.mp4", "self", "up", "d.tif, pages 2 to 3"}
+
+
+def test_a_row_that_starts_with_a_hash_is_read_or_named(tmp_path):
+    text = "# exported today\npath,label\n# 1.png,dog\n# a note\n#2.png,dog\n3.png,dog"
+    (touch(tmp_path, "# 1.png", "3.png") / "a.csv").write_text(text)
+    images = open_images(tmp_path / "a.csv")
+    assert (images.names, list(images.passed_over)) == (["# 1.png", "3.png"], ["#2.png"])
+
+
+def test_medmnists_splits(tmp_path):
+    sizes = {"train": 4, "val": 2, "test": 3}
+    arrays = {f"{split}_images": np.zeros((n, 5, 5), np.uint8) for split, n in sizes.items()}
+    arrays |= {f"{split}_labels": np.arange(n)[:, None] - 1 for split, n in sizes.items()}
+    np.savez(tmp_path / "a.npz", **arrays)
+    assert labels(tmp_path / "a.npz") == [-1, 0, 1]
+    assert len(open_images(tmp_path / "a.npz", usual_split="train")) == 4
+    assert labels(f"{tmp_path}/a.npz:val") == [-1, 0]
+
+
+@pytest.mark.parametrize(
+    ("item", "expected"),
+    [
+        (lambda image: {"id": 5, "image": image, "label": torch.tensor(1)}, [1]),
+        (lambda image: (image, {"label": "dog", "site": 4}), [0]),
+        (lambda image: (image, {"site": 4}), None),
+        (lambda image: (image, np.arange(4)), None),
+    ],
+)
+def test_a_dataset_of_dicts_or_with_metadata(item, expected):
+    assert labels([item(Image.new("L", (4, 4)))]) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("c.txt", "0 dog\n1 café cat"),
+        ("c.txt", "2: café cat\n1: dog"),
+        ("c.txt", "café cat\t1\ndog\t0"),
+        ("c.csv", "index,name\n1,café cat\n0,dog"),
+        ("c.csv", "class\ndog\ncafé cat"),
+        ("c.json", '["dog", "café cat"]'),
+        ("c.json", '{"café cat": 1, "dog": 0}'),
+        ("c.json", '{"id2label": {"1": "café cat", "0": "dog"}, "size": 3}'),
+    ],
+)
+def test_class_lists_with_an_index_or_as_json(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert read_classes(str(tmp_path / name)) == CLASSES
+
+
+@pytest.mark.parametrize(
+    "names", [["1 star", "2 stars"], ["grade 0", "grade 1"], ["30 mph", "exit"]]
+)
+def test_a_number_may_be_part_of_a_name(tmp_path, names):
+    (tmp_path / "c.txt").write_text("\n".join(names))
+    assert read_classes(str(tmp_path / "c.txt")) == names
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "share"),
+    [
+        ("1,200", "400", None),
+        ("1.200", "400", None),
+        ("1 200", "400", 0.75),
+        ("1,200", "0,4", 0.75),
+        ("3,000", "1,000", 0.75),
+        ("1,200,000", "400,000", 0.75),
+    ],
+)
+def test_counts_with_separators(tmp_path, first, second, share):
+    (tmp_path / "s.csv").write_text(f'dog,"{first}"\ncafé cat,"{second}"')
+    if share:
+        close(read_shares(tmp_path / "s.csv", CLASSES)[0], share)
+    else:
+        with pytest.raises(InputError, match="may be 1200 or a fraction"):
+            read_shares(tmp_path / "s.csv", CLASSES)

@@ -75,16 +75,9 @@ def test_a_users_module_is_left_alone_and_gets_its_weights_back(
     close(module(IMAGES), sfda_engine.load_model(result.folder, kind())(IMAGES).detach(), 1e-4)
 
 
-def test_no_output_replaces_a_runs_model(run, stripes):
-    model = timm.create_model("test_resnet", num_classes=3)
-    folder = run(checkpoint=model, image_size=32, depth="head").folder
-    before, onto = weights(folder), {"out": folder / "model.safetensors", "overwrite": True}
-    for format in ("state-dict", "onnx"):
-        with pytest.raises(InputError, match="own model"):
-            sfda_engine.export(folder, format=format, **onto)
-    with pytest.raises(InputError, match="own model"):
-        sfda_engine.predict(folder, stripes / "target.npz", **onto)
-    assert not changed(before, weights(folder))
+def test_a_suffix_must_suit_the_format(stripes, tmp_path):
+    with pytest.raises(InputError, match=r"onnx is no \.pt file"):
+        sfda_engine.export(stripes / "model", format="onnx", out=tmp_path / "m.pt")
 
 
 def test_onnx_is_one_file_with_a_free_batch(stripes, tmp_path):
@@ -140,7 +133,7 @@ def test_a_version_1_model_opens(tmp_path, stripes):
 
 def test_a_newer_or_damaged_model_is_refused(tmp_path, stripes):
     with pytest.raises(InputError, match="newer sfda-engine"):
-        sfda_engine.load_model(version_1_file(tmp_path / "m", "2"))
+        sfda_engine.load_model(version_1_file(tmp_path / "m", "99"))
     safetensors.torch.save_file(weights(stripes / "model"), tmp_path / "bare")
     with pytest.raises(InputError, match="not a model that sfda-engine saved"):
         sfda_engine.load_model(tmp_path / "bare")

@@ -11,21 +11,13 @@ import torchvision
 from torch import nn
 
 import sfda_engine
-from helpers import close
+from helpers import close, shaken
 from sfda_engine import InputError
-from sfda_engine.model.importing import import_network
+from sfda_engine.model.assembly import ModelOptions
+from sfda_engine.model.formats import import_network
 
 SMALL = {"image_size": 32}
 IMAGES = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
-
-
-def shaken(model):
-    """Fresh networks have zeros and ones that would hide a tensor that failed to load."""
-    torch.manual_seed(0)
-    for name, value in model.state_dict().items():
-        if value.is_floating_point():
-            value += (0.1 if "running_var" in name else 0.01) * torch.rand_like(value)
-    return model.eval()
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +26,7 @@ def resnet():
 
 
 def imported(path, backbone="test_resnet"):
-    return import_network(str(path), backbone, SMALL).network.eval()
+    return import_network(str(path), ModelOptions(backbone, SMALL)).network.eval()
 
 
 @pytest.mark.parametrize(
@@ -85,18 +77,8 @@ def test_safetensors(tmp_path, resnet):
 def test_saved_arguments_give_the_backbone_and_preprocessing(tmp_path, resnet):
     arguments = argparse.Namespace(model="test_resnet", img_size=48, mean=[0.1, 0.2, 0.3])
     torch.save({"state_dict": resnet.state_dict(), "args": arguments}, tmp_path / "m.pt")
-    preprocessing = import_network(str(tmp_path / "m.pt"), None, {}).preprocessing
+    preprocessing = import_network(str(tmp_path / "m.pt"), ModelOptions()).preprocessing
     assert (preprocessing.image_size, preprocessing.mean) == (48, (0.1, 0.2, 0.3))
-
-
-def test_a_hub_model_brings_its_names(monkeypatch, resnet):
-    model, create = copy.deepcopy(resnet), timm.create_model
-    model.pretrained_cfg = {**model.pretrained_cfg, "label_names": ["a", "b", "c"]}
-    monkeypatch.setattr(timm, "create_model", lambda n, **k: model if ":" in n else create(n, **k))
-    monkeypatch.setattr(timm.models, "load_model_config_from_hf", lambda _: ({}, "", {}))
-    found = import_network("hf-hub:someone/model", None, SMALL)
-    assert found.classes == ["a", "b", "c"]
-    close(found.network.eval()(IMAGES), resnet(IMAGES).detach())
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -143,7 +125,7 @@ def test_pickled_code_never_runs(tmp_path, resnet):
         (lambda s: s.update(stray=torch.zeros(1)), "extra tensors stray"),
         (lambda s: s.update({"bn1.bias": torch.zeros(1)}), "other shapes for bn1.bias"),
         (lambda s: s["bn1.bias"].fill_(torch.nan), "non-finite values in bn1.bias"),
-        (lambda s: s.pop("fc.weight"), "has no fc.weight"),
+        (lambda s: s.pop("fc.weight"), "has the extra tensors fc.bias"),
     ],
 )
 def test_loading_is_strict(tmp_path, resnet, spoil, message):
@@ -154,13 +136,18 @@ def test_loading_is_strict(tmp_path, resnet, spoil, message):
         imported(tmp_path / "m.pt")
 
 
-def test_a_module_must_end_in_a_linear_layer():
-    module = nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 3), nn.Softmax(dim=1))
-    with pytest.raises(InputError, match="Remove any softmax"):
-        import_network(module, None, SMALL)
+@pytest.mark.parametrize("last", [nn.Softmax(dim=1), nn.LogSoftmax(dim=1)])
+def test_a_module_may_end_in_a_softmax(last):
+    module = nn.Sequential(nn.Flatten(), nn.Linear(3 * 32 * 32, 3), last)
+    network = import_network(module, ModelOptions(images=SMALL)).network
+    close(network(IMAGES), module[:2](IMAGES).detach())
 
 
-def test_a_modules_final_weight_must_be_plain():
+def test_a_module_with_no_plain_last_layer_is_taken_whole_unless_it_gives_probabilities():
     last = nn.utils.parametrizations.weight_norm(nn.Linear(3 * 32 * 32, 3))
-    with pytest.raises(InputError, match=r"Make it a plain nn\.Linear"):
-        import_network(nn.Sequential(nn.Flatten(), last), None, SMALL)
+    module = nn.Sequential(nn.Flatten(), last)
+    close(
+        import_network(module, ModelOptions(images=SMALL)).network(IMAGES), module(IMAGES).detach()
+    )
+    with pytest.raises(InputError, match="Remove its softmax"):
+        import_network(module.append(nn.Softmax(dim=1)), ModelOptions(images=SMALL))

@@ -1,10 +1,11 @@
 from html.parser import HTMLParser
+from urllib.parse import unquote
 
 import pytest
 import torch
 
 import sfda_engine
-from helpers import image_tree
+from helpers import NAMES, image_tree
 from sfda_engine.results.scores import mean_class_accuracy, paired_change
 from sfda_engine.testing import toy
 
@@ -29,7 +30,10 @@ def test_names_stay_text_in_the_report_and_in_a_spreadsheet(run, tmp_path):
     page = Page(result.folder / "report.html")
     assert all(name in page.text for name in (*HOSTILE, "Confusion matrix", result.reason))
     assert page.links
-    assert all(link.startswith("data:image/jpeg") for link in page.links)
+    assert all((result.folder / unquote(link)).is_file() for link in page.links)
+    assert not any(
+        text in (result.folder / "report.html").read_text() for text in ("base64", str(tmp_path))
+    )
     assert "\n'=SUM(A1)/001.png,'=SUM(A1)," in (result.folder / "predictions.csv").read_text()
 
 
@@ -39,15 +43,25 @@ def test_without_labels_nothing_is_called_accuracy(run, tmp_path, capsys):
     )
     said = "".join(capsys.readouterr()).replace(str(tmp_path), "")
     assert "accuracy" not in (Page(result.folder / "report.html").text + said).lower()
-    assert "embeds some of your photos" in said
+
+
+def test_photos_are_embedded_only_on_request(run):
+    links = Page(run(report=True, embed_photos=True).folder / "report.html").links
+    assert links
+    assert all(link.startswith("data:image/jpeg") for link in links)
 
 
 def test_runs_are_compared_on_one_page(run, tmp_path):
-    first, second = run(out=tmp_path / "<b>one"), run(plugin="dipe", epochs=3)
+    first = run(out=tmp_path / "<b>one")
+    second = run(
+        plugin="dipe", epochs=3, target=image_tree(tmp_path / "new site", 48), classes=NAMES
+    )
     sfda_engine.report([first.folder, second.folder], out=tmp_path / "page.html")
     text = Page(tmp_path / "page.html").text
     assert all(part in text for part in ("<b>one", f"{second.accuracy_after:.1f}", "adapt.epochs"))
     assert "adapt.batch_size" not in text
+    assert "new site" in text
+    assert tmp_path.parent.name not in (tmp_path / "page.html").read_text()
     with pytest.raises(sfda_engine.InputError, match="holds no finished run"):
         sfda_engine.report([tmp_path], out=tmp_path / "other.html")
 
