@@ -38,6 +38,13 @@ def train(images: torch.Tensor, labels: torch.Tensor) -> torch.nn.Module:
     return model
 
 
+@torch.no_grad()
+def serve(model: torch.nn.Module, file: Path) -> torch.Tensor:
+    """The probabilities that your serving code would give."""
+    pixels = torch.from_numpy(np.array(Image.open(file).convert("RGB"))).permute(2, 0, 1)
+    return model((pixels[None] / 255 - 0.5) / 0.5).softmax(dim=1)[0]
+
+
 if SAMPLE.exists():
     print(f"{SAMPLE}/ is already there. Remove it to make it again.")
     sys.exit()
@@ -54,5 +61,11 @@ save(dim[1400:1480], labels[1400:1480], SAMPLE / "labelled")
 save(clean[:500], labels[:500], SAMPLE / "domains/old")
 save(dim[1000:1400], labels[1000:1400], SAMPLE / "domains/new")
 (SAMPLE / "classes.txt").write_text("\n".join(NAMES) + "\n")
-torch.save(train(clean[:1000], labels[:1000]).state_dict(), SAMPLE / "model.pt")
+model = train(clean[:1000], labels[:1000]).eval()
+torch.save(model.state_dict(), SAMPLE / "model.pt")
+served = [
+    ",".join([file.name, *(f"{each:.6f}" for each in serve(model, file))])
+    for file in sorted((SAMPLE / "photos").iterdir())[:8]
+]
+(SAMPLE / "probabilities.csv").write_text("\n".join([",".join(["path", *NAMES]), *served]) + "\n")
 print(f"Wrote {SAMPLE}/.")

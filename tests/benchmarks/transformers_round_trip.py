@@ -15,7 +15,7 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 WORK, OFFICE = Path(sys.argv[1]), data_folder() / "office31"
 CLASSES = sorted(path.name for path in (OFFICE / "amazon/images").iterdir())
-TRAINING_IMAGES, BATCH = 1200, 16
+TRAINING_IMAGES, BATCH = 640, 8
 
 
 def pixels(processor, files):
@@ -34,8 +34,7 @@ def fine_tune(name, folder):
     for start in range(0, len(files), BATCH):
         batch = files[start : start + BATCH]
         labels = torch.tensor([CLASSES.index(file.parent.name) for file in batch])
-        with torch.autocast("cpu"):
-            model(**pixels(processor, batch), labels=labels).loss.backward()
+        model(**pixels(processor, batch), labels=labels).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(folder)

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sfda_engine import Context, Setup, Stage, Step, Stream, hookimpl
+from sfda_engine import Context, InputError, Setup, Stage, Step, Stream, hookimpl
 from sfda_plugins.rotation import RotationSettings
 
 WARMUP, HEAD = "rotation-warmup", "rotation_head"
@@ -23,6 +23,12 @@ class Rotation:
 
     @hookimpl
     def stages(self, setup: Setup) -> list[Stage]:
+        _, height, width = setup.input_shape
+        if height != width and self.settings.weight != 0:
+            raise InputError(
+                f"the rotation task turns images by quarters, which {height}×{width} inputs do "
+                "not allow. Add --set rotation.weight=0."
+            )
         streams = {"target": Stream(data="target")}
         if "labeled_target" in setup.sizes:
             share = setup.sizes["labeled_target"] / setup.sizes["target"]
