@@ -16,45 +16,51 @@ if TYPE_CHECKING:
     from sfda_engine.errors import InputError as InputError
     from sfda_engine.errors import PluginError as PluginError
     from sfda_engine.errors import TrainingError as TrainingError
-    from sfda_engine.hookspecs import during as during
-    from sfda_engine.hookspecs import hookimpl as hookimpl
+    from sfda_engine.hooks.context import Context as Context
+    from sfda_engine.hooks.head import Head as Head
+    from sfda_engine.hooks.head import Layer as Layer
+    from sfda_engine.hooks.marks import during as during
+    from sfda_engine.hooks.marks import hookimpl as hookimpl
+    from sfda_engine.hooks.network import AdaptableNetwork as AdaptableNetwork
+    from sfda_engine.hooks.preprocessing import Preprocessing as Preprocessing
+    from sfda_engine.hooks.setup import Setup as Setup
+    from sfda_engine.hooks.stage import Phase as Phase
+    from sfda_engine.hooks.stage import Stage as Stage
+    from sfda_engine.hooks.stage import Stream as Stream
+    from sfda_engine.hooks.step import Step as Step
+    from sfda_engine.hooks.values import Batch as Batch
+    from sfda_engine.hooks.values import Outputs as Outputs
+    from sfda_engine.hooks.values import Parameter as Parameter
+    from sfda_engine.hooks.values import PseudoLabels as PseudoLabels
     from sfda_engine.model.exporting import export as export
-    from sfda_engine.model.layers import Head as Head
-    from sfda_engine.model.layers import Layer as Layer
     from sfda_engine.model.network import Network as Network
-    from sfda_engine.model.network import Outputs as Outputs
     from sfda_engine.model.storage import load_model as load_model
     from sfda_engine.plugin.manifest import Manifest as Manifest
     from sfda_engine.results.comparison import report as report
     from sfda_engine.results.summary import Result as Result
     from sfda_engine.settings import Settings as Settings
-    from sfda_engine.training.context import Context as Context
-    from sfda_engine.training.context import PseudoLabels as PseudoLabels
-    from sfda_engine.training.optimizer import Parameter as Parameter
-    from sfda_engine.training.stage import Phase as Phase
-    from sfda_engine.training.stage import Setup as Setup
-    from sfda_engine.training.stage import Stage as Stage
-    from sfda_engine.training.stage import Stream as Stream
-    from sfda_engine.training.step import Step as Step
 
 _EXPORTS = {
     "api.adaptation": ["adapt", "train_source"],
     "api.inference": ["evaluate", "predict"],
     "benchmarking.runner": ["benchmark"],
     "errors": ["InputError", "PluginError", "TrainingError"],
-    "hookspecs": ["during", "hookimpl"],
+    "hooks.context": ["Context"],
+    "hooks.head": ["Head", "Layer"],
+    "hooks.marks": ["during", "hookimpl"],
+    "hooks.network": ["AdaptableNetwork"],
+    "hooks.preprocessing": ["Preprocessing"],
+    "hooks.setup": ["Setup"],
+    "hooks.stage": ["Phase", "Stage", "Stream"],
+    "hooks.step": ["Step"],
+    "hooks.values": ["Batch", "Outputs", "Parameter", "PseudoLabels"],
+    "model.network": ["Network"],
     "model.exporting": ["export"],
-    "model.layers": ["Head", "Layer"],
-    "model.network": ["Network", "Outputs"],
     "model.storage": ["load_model"],
     "plugin.manifest": ["Manifest"],
     "results.comparison": ["report"],
     "results.summary": ["Result"],
     "settings": ["Settings"],
-    "training.context": ["Context", "PseudoLabels"],
-    "training.optimizer": ["Parameter"],
-    "training.stage": ["Phase", "Setup", "Stage", "Stream"],
-    "training.step": ["Step"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_HOMES)

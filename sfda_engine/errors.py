@@ -28,6 +28,13 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """CUDA's has a class of its own. MPS and the CPU's allocator tell it only in words."""
+    words = ("out of memory", "can't allocate memory")
+    told = isinstance(error, RuntimeError) and any(each in str(error) for each in words)
+    return told or isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """An error for a name that is not among `known`, with the nearest ones."""
     choices = sorted(known)

@@ -11,8 +11,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-KEPT_BYTES = int(5.5 * 2**30)
-"""Tensors fit a heap loosely, so keeping all of a larger step's would raise its peak by a third."""
+KEPT_BYTES = int(7.5 * 2**30)
+"""It holds a ResNet-50's step of 64 images. Tensors fit a heap loosely, so keeping all of a larger
+step's would raise its peak by a third."""
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From malloc.h.
 _DEFAULT_MMAP_MAX = 65536
 _PASSES_TO_SETTLE = 6
@@ -58,9 +59,17 @@ class _Heap:
 _kept: ContextVar[_Heap | None] = ContextVar("heap", default=None)
 
 
+_owned = ContextVar("owns_process", default=False)
+
+
+def own_process() -> None:
+    """Say that no caller's code shares this process, so that its allocator may be set."""
+    _owned.set(True)
+
+
 @contextmanager
-def reusing_memory() -> Iterator[None]:
-    if platform.libc_ver()[0] != "glibc":
+def reusing_memory(device: str) -> Iterator[None]:
+    if device != "cpu" or not _owned.get() or platform.libc_ver()[0] != "glibc":
         yield
         return
     heap = _Heap()

@@ -36,7 +36,11 @@ class Reporter:
 
     def conclude(self, message: RenderableType, style: str | None = None) -> None:
         """Results go to stdout, and all else to stderr."""
-        self._results.print(message, style=style, soft_wrap=isinstance(message, str))
+        with self._results.capture() as captured:
+            self._results.print(message, style=style, soft_wrap=isinstance(message, str))
+        if not self.quiet:  # A name that the terminal cannot show must not end a finished run.
+            encoding = self._results.encoding
+            print(captured.get().encode(encoding, "replace").decode(encoding), end="", flush=True)
 
     def say(self, message: RenderableType, style: str | None = None) -> None:
         self._console.print(message, style=style, soft_wrap=isinstance(message, str))
@@ -79,3 +83,15 @@ class Reporter:
         finally:
             if live:
                 bar.stop()
+
+
+class Notes:
+    """The choices that a run tells its user of: as it makes them, and again in its `reason`."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self.said: list[str] = []
+
+    def say(self, note: str) -> None:
+        self.said.append(note)
+        self._reporter.say(note, "bold")

@@ -37,7 +37,7 @@ def leads() -> bool:
 
 
 @contextmanager
-def joined(device: str, rendezvous: str = "env://") -> Iterator[None]:
+def joined(device: str, rendezvous_file: str | None = None) -> Iterator[None]:
     """Join the other processes, if `torchrun` or `--devices` started several."""
     processes = int(os.environ.get("WORLD_SIZE", 1))
     if processes == 1 or count() > 1:
@@ -52,7 +52,10 @@ def joined(device: str, rendezvous: str = "env://") -> Iterator[None]:
     if on_gpus:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
-    dist.init_process_group(backend, rendezvous, world_size=processes, rank=int(os.environ["RANK"]))
+    store = dist.FileStore(rendezvous_file, processes) if rendezvous_file else None
+    dist.init_process_group(
+        backend, store=store, world_size=processes, rank=int(os.environ["RANK"])
+    )
     yield
     # Not after an error: the others may be waiting in a collective, and only our exit ends that.
     dist.destroy_process_group()

@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
@@ -13,7 +14,7 @@ from sfda_engine.api.job import Job, check_alike
 from sfda_engine.api.options import Options, as_config
 from sfda_engine.api.processes import in_processes
 from sfda_engine.api.request import Request, request
-from sfda_engine.errors import InputError
+from sfda_engine.errors import InputError, TrainingError, first_line, is_out_of_memory
 from sfda_engine.files import PathLike
 from sfda_engine.heap import reusing_memory
 from sfda_engine.model.network import Model
@@ -79,11 +80,24 @@ def execute(asked: Request, reporter: Reporter) -> Result:
     return result
 
 
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise TrainingError(
+            f"out of memory ({first_line(error).partition('. Of ')[0]}). Lower --batch-size, or "
+            "train less of the network with --depth 1 or --depth head."
+        ) from None
+
+
 def _as_rank(asked: Callable[[], Request], quiet: bool) -> None:
     _run(asked(), Reporter(quiet or not ranks.leads()))
 
 
-@reusing_memory()
+@_explaining_memory()
 def _run(asked: Request, reporter: Reporter) -> Result:
     options, config, started = asked.options, asked.options.config, time.perf_counter()
     # This also holds the leader back until every process has seen that the folder is unused.
@@ -94,7 +108,7 @@ def _run(asked: Request, reporter: Reporter) -> Result:
         jobs[0].resolved() if len(jobs) == 1 else as_config(config.model_dump(), options.asked)
     )
     planned = time.perf_counter()
-    with folder.locked():
+    with folder.locked(), reusing_memory(jobs[0].runtime.device.type):
         if not asked.resuming:
             folder.create(resolved)
         try:

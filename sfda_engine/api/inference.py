@@ -19,7 +19,7 @@ from sfda_engine.data.sources import ImageSource, open_images
 from sfda_engine.errors import InputError, some, unknown
 from sfda_engine.files import Output, PathLike, is_model_file
 from sfda_engine.heap import reusing_memory
-from sfda_engine.hookspecs import SOURCE
+from sfda_engine.hooks.marks import SOURCE
 from sfda_engine.model.assembly import settled_preprocessing
 from sfda_engine.model.formats import shot_files
 from sfda_engine.model.formats.checkpoints import CONFIG, FOLDER_WEIGHTS
@@ -140,7 +140,6 @@ def evaluate(
     )
 
 
-@reusing_memory()
 def _predict(
     model: Model, images: Images, keep_probabilities: bool, device: str, reporter: Reporter
 ) -> tuple[Predictions, Tensor, Tensor]:
@@ -184,12 +183,17 @@ def _probabilities(
     model: Model, images: Images, skipped: dict[int, str], device: str, reporter: Reporter
 ) -> Iterator[tuple[Tensor, Tensor]]:
     runtime = Runtime.choose(device, "float32", model.preprocessing)
+    if runtime.note:
+        reporter.say(runtime.note, "yellow")
     home = next(model.parameters()).device
     try:
         for network in model.eval().networks:
             runtime.place(network)
-        for chunk in scan(images, model.preprocessing, skipped, reporter):
-            logits = [n.classifier(n.neck(runtime.encode(n, chunk.pixels))) for n in model.networks]
-            yield chunk.rows, combine(logits).softmax(dim=1).cpu()
+        with reusing_memory(runtime.device.type):
+            for chunk in scan(images, model.preprocessing, skipped, reporter):
+                logits = [
+                    n.classifier(n.neck(runtime.encode(n, chunk.pixels))) for n in model.networks
+                ]
+                yield chunk.rows, combine(logits).softmax(dim=1).cpu()
     finally:
         model.to(home)

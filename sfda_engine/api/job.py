@@ -1,7 +1,7 @@
 """One network's run: checked and planned when it is built, and trained when asked."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,28 +15,37 @@ from sfda_engine.api.recipe import RunRecipe
 from sfda_engine.api.run_data import Loaded, RunData, list_sets, with_white_levels
 from sfda_engine.api.starting_point import starting_point
 from sfda_engine.api.verification import verify
-from sfda_engine.data.bank import Bank, Domain
-from sfda_engine.data.shares import read_shares
+from sfda_engine.data.image_cache import Domain, ImageCache
+from sfda_engine.data.prior_files import read_class_prior
 from sfda_engine.data.source_predictions import read_source_predictions
 from sfda_engine.errors import InputError, some
 from sfda_engine.functional import even_shares
-from sfda_engine.hookspecs import SOURCE
+from sfda_engine.hooks.marks import SOURCE
+from sfda_engine.hooks.setup import Setup
 from sfda_engine.model.digit_nets import DIGIT_NETS
+from sfda_engine.model.faithfulness import Twin
 from sfda_engine.model.guides import load_guide
 from sfda_engine.model.network import Model
 from sfda_engine.model.runtime import Runtime
 from sfda_engine.plugin.selection import needs
-from sfda_engine.progress import Reporter, duration
+from sfda_engine.progress import Notes, Reporter, duration
 from sfda_engine.results.folder import RunFolder
 from sfda_engine.results.recorder import Findings, Recorder
+from sfda_engine.results.snapshots import Snapshots
 from sfda_engine.results.tables import plan_table
 from sfda_engine.training.budget import Budget
+from sfda_engine.training.class_prior import ClassPrior
+from sfda_engine.training.context import Run
 from sfda_engine.training.estimate import Costs, seconds_per_image
 from sfda_engine.training.guard import Guard
+from sfda_engine.training.health import Supervision
+from sfda_engine.training.inputs import FeatureInputs, PixelInputs
 from sfda_engine.training.loop import Trainer
-from sfda_engine.training.passes import Passes
+from sfda_engine.training.monitoring import Profiler
 from sfda_engine.training.sampling import seed_everything
-from sfda_engine.training.stage import Setup
+
+_IMAGES_TO_COMPARE = 2
+"""Any change to a network shows in the logits of any image."""
 
 
 class Job:
@@ -68,12 +77,12 @@ class Job:
         # A digit net is cheap, and its frozen features are good for nothing but its source.
         first = "all" if small or needs(options.selections, "pixels") else "head"
         self._setup = Setup(
-            classes=len(classes),
+            class_names=tuple(classes),
             sizes=sizes | ({"source": sizes["target"]} if self._predictions else {}),
             depth=first if config.depth == "auto" else config.depth,  # type: ignore[arg-type]
             deepest="all" if config.depth == "auto" else config.depth,
             prior_given=self._prior is not None,
-            input_shape=preprocessing.input_shape,
+            preprocessing=preprocessing,
             small_backbone=small,
             trained=checkpoint is not None,
             open_set=config.open_set,
@@ -84,14 +93,19 @@ class Job:
             )
         self._plan = self._recipe.plan(self._setup)
         self._shape_head()
-        runtime = Runtime.choose(config.device, config.precision, preprocessing)
+        if config.profile and not self._plan:
+            raise InputError("--profile traces a run's stages, and this one has none.")
+        self.runtime = runtime = Runtime.choose(config.device, config.precision, preprocessing)
         runtime.place(network)
-        self._passes = Passes(network, runtime, reporter)
-        self._passes.use_features(self._setup.depth == "head")
+        kind = FeatureInputs if self._setup.depth == "head" else PixelInputs
+        self._inputs = kind(network, runtime, reporter)
+        self._encoder = self._inputs.encoder if isinstance(self._inputs, FeatureInputs) else None
         self._guide = None
         if config.guide:
             self._guide = load_guide(options.value(config.guide), runtime, config.precision)
-            self._guide_bank = Bank(sets["target"], self._guide.runtime.preprocessing, reporter)
+            self._guide_cache = ImageCache(
+                sets["target"], self._guide.runtime.preprocessing, reporter
+            )
 
     def _shape_head(self) -> None:
         network = self._imported.network
@@ -99,12 +113,15 @@ class Job:
             stage = planned.stage
             if stage.name == SOURCE and stage.head:
                 network.replace_head(stage.head)
-            if stage.depth == "head" and network.architecture.cut == ():
-                planned.stage = stage = stage.but(
-                    depth=1, trains=("backbone",)
-                )  # Its last stage is all the head that it has.
-            stepped = ({*(phase.steps or stage.trains)} - {"backbone"} for phase in stage.phases)
-            if stage.depth == "head" and {"neck"} in stepped and not network.architecture.head.neck:
+            if stage.on_features and network.architecture.cut == ():
+                # Its last stage is all the head that it has.
+                planned.stage = stage = stage.but(depth=1, trains=("backbone",))
+            stepped = (
+                {*(phase.steps or stage.trains)} - {"backbone"}
+                for phase in stage.phases
+                if phase.repeats
+            )
+            if stage.on_features and {"neck"} in stepped and not network.architecture.head.neck:
                 network.add_adapter()
 
     def resolved(self) -> dict[str, Any]:
@@ -113,22 +130,22 @@ class Job:
         if not self._setup.trained:
             options["backbone"] = self._imported.network.architecture.backbone
         images = self.model.preprocessing.model_dump(include=set(IMAGE_OPTIONS) - {"white_level"})
-        return as_config(options | images, self._recipe.resolved(self._plan))
+        return as_config(options | images, self._recipe.resolved(self._plan, self._setup))
 
     @cached_property
     def _costs(self) -> Costs:
         if self._reporter.quiet and not self._options.config.budget and ranks.count() == 1:
             return Costs(self._setup, 0, 0)  # Nobody would read them.
-        return Costs.measure(self._setup, self._imported.network, self._passes.runtime)
+        return Costs.measure(self._setup, self._imported.network, self.runtime)
 
     def announce(self) -> None:
         """Show the plan, and refuse a budget that even the first pass would overrun."""
-        config, encoder, sizes = self._options.config, self._passes.encoder, self._setup.sizes
+        config, encoder, sizes = self._options.config, self._encoder, self._setup.sizes
         images = self._data.not_encoded(encoder) if encoder else sizes.get("target", 0)
         first_pass = self._costs.exact * images
         if guide := self._guide:
             each = seconds_per_image(guide.network, guide.runtime, exact=False)
-            first_pass += each * self._guide_bank.not_encoded(guide.encoder)
+            first_pass += each * self._guide_cache.not_encoded(guide.encoder)
         numbered = self._setup.trained and not (config.classes or self._imported.classes)
         hint = " (numbered; --classes names them)" * numbered
         facts = [
@@ -143,8 +160,10 @@ class Job:
                 else []
             ),
             *([("guide", f"{config.guide}, for pseudo-labels only")] if guide else []),
-            ("device", self._passes.runtime.describe()),
+            ("device", self.runtime.describe()),
         ]
+        if self.runtime.note:
+            self._reporter.say(self.runtime.note, "yellow")
         seconds = [self._costs.stage(planned.stage) for planned in self._plan]
         self._reporter.say(plan_table(facts, self._plan, first_pass, seconds, config.budget))
         if config.budget and ranks.from_leader(first_pass > config.budget):
@@ -154,51 +173,74 @@ class Job:
             )
 
     def load(self) -> Loaded:
-        loaded = self._data.load(self._passes.encoder, self._options.config.seed)
+        loaded = self._data.load(self._encoder, self._options.config.seed)
         if self._predictions:
             target = loaded.domains["target"]
             given = self._predictions.of(loaded.scored["target"].names)
-            loaded.domains["source"] = Domain(target.bank, target.rows, given)
+            loaded.domains["source"] = Domain(target.cache, target.rows, given)
         if self._guide:
-            self._guide_bank.features(self._guide.encoder)
+            self._guide_cache.features(self._guide.encoder)
         sizes = {role: len(domain) for role, domain in loaded.domains.items()}
         self._setup = replace(self._setup, sizes={**self._setup.sizes, **sizes})
         return loaded
 
     def train(self, loaded: Loaded, folder: RunFolder, deadline: float = math.inf) -> Findings:
-        send, composition = self._passes.runtime.send, self._recipe.composition
-        config, loggers = self._options.config, composition.hooks("log")
+        config, composition = self._options.config, self._recipe.composition
+        network, run = self._imported.network, self._run(loaded, deadline)
         recorder = Recorder(
-            folder, self.model, self._passes, loaded.scored, self._setup, self._reporter, loggers
+            folder, self.model, loaded.scored, self._setup, self._reporter, composition["log"]
         )
-        prior, target = (
-            None if self._prior is None else send(self._prior),
-            loaded.domains.get("target"),
-        )
+        snapshots = Snapshots(folder.snapshot, self.model)
+        snapshot = snapshots.load(self.runtime.device)
+        if len(set(ranks.gathered([snapshot is None]))) > 1:
+            raise InputError(f"to resume, every machine must see the folder {folder.path}.")
+        if snapshot:
+            recorder.load_state_dict(snapshot["findings"])
+
+        def may_save(trainer_state: Callable[[], dict[str, Any]]) -> None:
+            if folder.writes and snapshots.due:
+                snapshots.save({"trainer": trainer_state(), "findings": recorder.state_dict()})
+
+        target, twin = loaded.domains.get("target"), Twin(network, self.runtime)
+        adapting = [planned.stage for planned in self._plan if planned.stage.name != SOURCE]
+        roles = {stream.data for stage in adapting for stream in stage.streams.values()}
         guard = Guard(
-            self._recipe.guard_settings, config.guard == "on", self._passes, target, prior
+            self._recipe.guard_settings,
+            config.guard == "on",
+            network,
+            target,
+            run.prior.distribution if run.prior.given else None,
+            Supervision("source" in roles, "labeled_target" in loaded.domains),
         )
+        profiler = Profiler(folder.path if config.profile and folder.writes else None)
         trainer = Trainer(
-            plan=self._plan,
-            composition=composition,
-            setup=self._setup,
-            passes=self._passes,
-            domains=loaded.domains,
-            seed=config.seed,
-            budget=Budget(self._costs, deadline),
-            guard=guard,
-            observer=recorder,
-            reporter=self._reporter,
-            given_prior=prior,
+            run, self._plan, composition, self._inputs, guard, recorder, profiler, may_save
         )
-        if self._predictions and (given := loaded.domains["source"].labels) is not None:
-            trainer.given_logits = send(given.clamp_min(1e-12).log())
+        trainer.train(snapshot and snapshot["trainer"])
+        revised = False
+        if target and trainer.target and self._plan:
+            pixels = target.cache.peek(target.rows[:_IMAGES_TO_COMPARE])
+            if revised := not twin.gives(trainer.target.logits[:_IMAGES_TO_COMPARE], pixels):
+                trainer.review()
+        return recorder.findings(trainer, revised)
+
+    def _run(self, loaded: Loaded, deadline: float) -> Run:
+        send, notes, given = self.runtime.send, Notes(self._reporter), self._prior is not None
+        prior = even_shares(self._setup.classes) if self._prior is None else self._prior
+        run = Run(
+            self._setup,
+            loaded.domains,
+            self._options.config.seed,
+            Budget(self._costs, deadline),
+            ClassPrior(send(prior), given, notes),
+            notes,
+        )
+        if self._predictions and (outputs := loaded.domains["source"].labels) is not None:
+            run = replace(run, given_logits=send(outputs.clamp_min(1e-12).log()))
         if self._guide:
-            features = self._guide_bank.features(self._guide.encoder)
-            trainer.guide = send(features[loaded.domains["target"].rows])
-        recorder.resume(trainer)
-        trainer.run()
-        return recorder.findings(trainer)
+            features = self._guide_cache.features(self._guide.encoder)
+            run = replace(run, guide=send(features[loaded.domains["target"].rows]))
+        return run
 
 
 def _given_prior(option: str, classes: list[str]) -> Tensor | None:
@@ -208,7 +250,7 @@ def _given_prior(option: str, classes: list[str]) -> Tensor | None:
         return even_shares(len(classes))
     if not Path(option).is_file():
         raise InputError(f"--class-prior takes auto, uniform or a file, and there is no {option}.")
-    return read_shares(Path(option), classes)
+    return read_class_prior(Path(option), classes)
 
 
 def _in_words(prior: Tensor, classes: list[str]) -> str:

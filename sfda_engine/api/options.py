@@ -15,7 +15,7 @@ from sfda_engine.api.presets import DEMO, PRESETS
 from sfda_engine.data.suffixes import is_image_name
 from sfda_engine.errors import InputError, unknown
 from sfda_engine.files import read_text
-from sfda_engine.hookspecs import ADAPT
+from sfda_engine.hooks.marks import ADAPT
 from sfda_engine.plugin.selection import Selection, needs, select, split_choice
 from sfda_engine.settings import Settings, checked_depth, validated
 
@@ -133,6 +133,7 @@ class Config(Settings):
     devices: int = Field(default=1, ge=1)
     report: bool = True
     embed_photos: bool = False
+    profile: bool = False
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
 
     @property
@@ -187,8 +188,10 @@ def resolve(given: Mapping[str, Any], config_file: Path | None, main_stage: str)
     adapting = main_stage != "source"
     selections = select(first.plugin or [DEFAULT_PLUGIN]) if adapting else []
     defaults: dict[str, Any] = {"plugin": [DEFAULT_PLUGIN]} if adapting else {}
-    if whole := next((s for s in selections if s.parts is None and s.name == s.family), None):
-        defaults |= whole.manifest.defaults
+    whole = (s.manifest for s in selections if s.parts is None and s.name == s.family)
+    # One that only watches, such as a logger, is no method, wherever it is named.
+    if method := next((m for m in whole if m.terms or m.includes or m.defaults), None):
+        defaults |= method.defaults
     for name in [DEMO] * first.is_demo + first.preset:
         defaults |= _preset(name, selections)
     for selection in selections:

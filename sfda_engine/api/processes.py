@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import multiprocessing
 
-from sfda_engine import ranks
-from sfda_engine.errors import InputError, PluginError
+from sfda_engine import heap, ranks
+from sfda_engine.errors import InputError, PluginError, TrainingError
 
 
 def in_processes(count: int, device: str, work: Callable[..., object], *arguments: Any) -> None:
@@ -21,7 +21,7 @@ def in_processes(count: int, device: str, work: Callable[..., object], *argument
     threads = max(1, torch.get_num_threads() // count)
     errors = multiprocessing.get_context("spawn").SimpleQueue()
     with tempfile.TemporaryDirectory() as folder:
-        place = (count, threads, device, Path(folder, "rendezvous").as_uri())
+        place = (count, threads, device, str(Path(folder, "rendezvous")))
         started = multiprocessing.spawn(_rank, (*place, errors, work, arguments), count, join=False)
         try:
             while not started.join(grace_period=0):
@@ -46,10 +46,11 @@ def _rank(
 ) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
     torch.set_num_threads(threads)
+    heap.own_process()
     try:
         with ranks.joined(device, rendezvous):
             work(*arguments)
-    except (InputError, PluginError, OSError) as error:
+    except (InputError, PluginError, TrainingError, OSError) as error:
         errors.put(error)
         raise SystemExit(1) from None
     except RuntimeError as error:

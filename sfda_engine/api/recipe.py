@@ -1,16 +1,19 @@
 """A run's plugins and stages, with the user's settings applied and checked."""
 
+from collections.abc import Mapping
 from typing import cast
 
 from sfda_engine.api.options import Options, Sections
 from sfda_engine.errors import InputError, some, unknown
-from sfda_engine.hookspecs import SOURCE
+from sfda_engine.hooks.marks import SOURCE
+from sfda_engine.hooks.preprocessing import Preprocessing
+from sfda_engine.hooks.setup import Setup
+from sfda_engine.hooks.stage import Recipe
 from sfda_engine.plugin.composition import Composition
-from sfda_engine.settings import validated
+from sfda_engine.plugin.planning import Planned, plan_stages
+from sfda_engine.settings import Depth, validated
 from sfda_engine.training.health import GuardSettings
-from sfda_engine.training.planning import Planned, plan_stages
 from sfda_engine.training.source import SourceTraining
-from sfda_engine.training.stage import Recipe, Setup
 
 GUARD = "guard"
 
@@ -61,9 +64,18 @@ class RunRecipe:
         """All that `--set` may name."""
         return [f"{name}.{key}" for name, values in self.resolved(plan).items() for key in values]
 
-    def resolved(self, plan: list[Planned]) -> Sections:
+    def resolved(self, plan: list[Planned], setup: Setup | None = None) -> Sections:
         sections: Sections = {name: each.model_dump() for name, each in self._settings.items()}
+        for values, hook in self.composition["resolved_settings"](setup=setup) if setup else ():
+            with hook.blamed():
+                sections[hook.plugin] = self._settings[hook.plugin].but(**values).model_dump()
         for stage in (planned.stage for planned in plan):
             recipe = stage.model_dump(include=set(Recipe.model_fields))
             sections[stage.name] = sections.get(stage.name, {}) | recipe
         return {name: values for name, values in sections.items() if values}
+
+
+def rehearsal(sizes: Mapping[str, int], depth: Depth, small_backbone: bool = False) -> Setup:
+    """A run of a trained model, for learning what plugins would plan before there is one."""
+    images = Preprocessing(image_size=16 if small_backbone else 224, mean=(0.5,), std=(0.5,))
+    return Setup(("a", "b", "c"), sizes, depth, depth, False, images, small_backbone, trained=True)

@@ -10,7 +10,7 @@ from typing import Any
 from sfda_engine.api.options import Config, Options, resolve
 from sfda_engine.errors import InputError
 from sfda_engine.files import PathLike
-from sfda_engine.hookspecs import ADAPT, SOURCE
+from sfda_engine.hooks.marks import ADAPT, SOURCE
 from sfda_engine.plugin.selection import check_needs
 from sfda_engine.results.folder import RunFolder
 
@@ -18,7 +18,7 @@ _ADAPTATION_ONLY = (
     *("plugin", "checkpoint", "target", "labeled_target", "shots", "source_predictions"),
     *("open_set", "guide", "verify", "embed_photos"),
 )
-_MAY_CHANGE_ON_RESUMING = {"device", "devices", "budget"}
+_MAY_CHANGE_ON_RESUMING = {"device", "devices", "budget", "profile"}
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,18 @@ from torch import Tensor
 
 from sfda_engine.api.options import Options
 from sfda_engine.data import demo
-from sfda_engine.data.bank import Bank, Domain, Encoder
 from sfda_engine.data.bit_depth import surveyed
 from sfda_engine.data.classes import NO_LABEL, match_labels
 from sfda_engine.data.decoding import all_skipped
+from sfda_engine.data.image_cache import Domain, Encoder, ImageCache
 from sfda_engine.data.images import Images, pooled
-from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.data.sources import open_images
 from sfda_engine.errors import InputError, some
+from sfda_engine.hooks.preprocessing import Preprocessing
 from sfda_engine.model.network import Model
 from sfda_engine.progress import Reporter
 from sfda_engine.results.scores import Scored
-from sfda_engine.training.sampling import derived_seed
+from sfda_engine.training.sampling import generator
 
 FEWEST_TARGET_IMAGES = 8
 _TRAINED_ON = ("source", "validation", "labeled_target")
@@ -100,8 +100,8 @@ class RunData:
         reporter: Reporter,
     ) -> None:
         classes = model.classes
-        self._banks = {
-            role: Bank(each, model.preprocessing, reporter) for role, each in sets.items()
+        self._caches = {
+            role: ImageCache(each, model.preprocessing, reporter) for role, each in sets.items()
         }
         self.sets, self._classes, self._shots = sets, classes, shots
         self._reporter = reporter
@@ -146,32 +146,32 @@ class RunData:
 
     def not_encoded(self, encoder: Encoder) -> int:
         """How many images have no cached features yet."""
-        return sum(bank.not_encoded(encoder) for bank in self._banks.values())
+        return sum(cache.not_encoded(encoder) for cache in self._caches.values())
 
     def load(self, encoder: Encoder | None, seed: int) -> Loaded:
         """Decode every set: to the features of `encoder` if there is one, or else to pixels."""
         domains, truths, skipped = {}, {}, []
         for role, images in self.sets.items():
-            bank = self._banks[role]
+            cache = self._caches[role]
             if encoder:
-                bank.features(encoder)
-            rows, labels = bank.readable_rows(), self._labels[role]
+                cache.features(encoder)
+            rows, labels = cache.readable_rows(), self._labels[role]
             if labels is not None and role in _TRAINED_ON:
                 rows = rows[labels[rows] != NO_LABEL]
             truths[role] = None if labels is None else labels[rows]
-            domains[role] = Domain(bank, rows, truths[role] if role in _TRAINED_ON else None)
+            domains[role] = Domain(cache, rows, truths[role] if role in _TRAINED_ON else None)
             skipped += [
                 {"set": role, "path": name, "reason": reason}
-                for name, reason in all_skipped(images, bank.skipped).items()
+                for name, reason in all_skipped(images, cache.skipped).items()
             ]
         if "target" in domains:
             _check_size(self.sets["target"], len(domains["target"]))
         if self._shots and (truth := truths["target"]) is not None:
             drawn = _draw_shots(truth, self._shots, len(self._classes), seed)
             target = domains["target"]
-            domains["labeled_target"] = Domain(target.bank, target.rows[drawn], truth[drawn])
+            domains["labeled_target"] = Domain(target.cache, target.rows[drawn], truth[drawn])
         taught = [
-            each.bank.digests[each.rows] for role, each in domains.items() if role in _TRAINED_ON
+            each.cache.digests[each.rows] for role, each in domains.items() if role in _TRAINED_ON
         ]
         scored = {
             role: Scored(domain, self._unseen(role, domain, truths[role], taught))
@@ -187,7 +187,7 @@ class RunData:
         """`truth`, less the labels of images whose digests are among those trained on."""
         if truth is None or not taught:
             return truth
-        seen = torch.isin(domain.bank.digests[domain.rows], torch.cat(taught))
+        seen = torch.isin(domain.cache.digests[domain.rows], torch.cat(taught))
         if seen.all() and role != "target":
             raise InputError(
                 f"every image of {self.sets[role].origin} is trained on, so it cannot score."
@@ -200,6 +200,5 @@ class RunData:
 
 
 def _draw_shots(truth: Tensor, shots: int, classes: int, seed: int) -> Tensor:
-    generator = torch.Generator().manual_seed(derived_seed(seed, "shots"))
-    order = torch.randperm(len(truth), generator=generator)
+    order = torch.randperm(len(truth), generator=generator(seed, "shots"))
     return torch.cat([order[truth[order] == label][:shots] for label in range(classes)])

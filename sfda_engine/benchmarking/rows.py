@@ -6,11 +6,11 @@ from itertools import product
 from typing import Any
 
 from sfda_engine.api.options import assignments, resolve
-from sfda_engine.api.recipe import RunRecipe
+from sfda_engine.api.recipe import RunRecipe, rehearsal
 from sfda_engine.errors import InputError, unknown
-from sfda_engine.hookspecs import ADAPT, SOURCE
+from sfda_engine.hooks.marks import ADAPT, SOURCE
+from sfda_engine.hooks.stage import Recipe
 from sfda_engine.plugin.selection import Selection, check_needs
-from sfda_engine.training.stage import Recipe, Setup
 
 _SIZES = {"source": 1000, "target": 1000, "labeled_target": 100}
 
@@ -85,6 +85,6 @@ def _planned(
     given = {"plugin": method.split(), "depth": depth, "set": settings, "target": "any"}
     options = resolve(given, None, ADAPT)
     deepest = "all" if options.config.depth == "auto" else options.config.depth
-    setup = Setup(10, _SIZES, deepest, deepest, False, (3, 224, 224), False, trained=True)
+    setup = rehearsal(_SIZES, deepest)
     recipe = RunRecipe(options)
     return options.selections, recipe.keys(recipe.plan(setup))

@@ -21,7 +21,7 @@ from sfda_engine.benchmarking.table import Cell, Table, make_table
 from sfda_engine.benchmarking.tasks import Task, Tasks, find_tasks
 from sfda_engine.errors import InputError, some, unknown
 from sfda_engine.files import PathLike, parsing, read_json, read_text, write_atomically
-from sfda_engine.hookspecs import ADAPT
+from sfda_engine.hooks.marks import ADAPT
 from sfda_engine.plugin.selection import needs
 from sfda_engine.progress import Reporter
 from sfda_engine.results.folder import RunFolder

@@ -2,11 +2,13 @@
 
 import atexit
 import gc
+import io
 import signal
 import sys
 
 import typer
 
+from sfda_engine import heap
 from sfda_engine.cli import models, plugins, research, runs
 from sfda_engine.errors import InputError, PluginError, TrainingError
 
@@ -36,6 +38,9 @@ def main() -> None:
     # exit, would take a second.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     atexit.register(gc.freeze)
+    heap.own_process()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Windows pipes have no Greek, nor most names.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="sfda-engine")
     except (InputError, PluginError, TrainingError, OSError) as error:

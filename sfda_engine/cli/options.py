@@ -110,13 +110,18 @@ Budget = Annotated[
 ]
 
 Seed = Annotated[int | None, option(RUNNING, "The same seed repeats a run. Default: 0.")]
-Device = Annotated[str | None, option(RUNNING, "cpu, cuda or cuda:N. Default: CUDA if present.")]
+Device = Annotated[
+    str | None, option(RUNNING, "cpu, mps, cuda or cuda:N. Default: a GPU if one works.")
+]
 Devices = Annotated[
     int | None, option(RUNNING, "Share the work among this many processes or GPUs.")
 ]
 Precision = Annotated[
     str | None,
     option(RUNNING, "float32 or bfloat16. Default: bfloat16 where it is faster.", metavar="NAME"),
+]
+Profile = Annotated[
+    bool | None, option(RUNNING, "Write a torch.profiler trace of each stage's start.", "--profile")
 ]
 Out = Annotated[Path | None, option(RUNNING, "The run's folder. Default: a new one under runs/.")]
 Resume = Annotated[Path | None, option(RUNNING, "Finish an interrupted run.", metavar="RUN")]

@@ -90,6 +90,7 @@ def run(
         bool | None,
         option(RUNNING, "Put some photos in the report, not links to them.", "--embed-photos"),
     ] = None,
+    profile: o.Profile = None,
     resume: o.Resume = None,
     quiet: o.Quiet = False,
 ) -> None:
@@ -128,6 +129,7 @@ def train_source(
     devices: o.Devices = None,
     precision: o.Precision = None,
     out: o.Out = None,
+    profile: o.Profile = None,
     resume: o.Resume = None,
     quiet: o.Quiet = False,
 ) -> None:

@@ -15,8 +15,8 @@ from torch import Tensor
 from sfda_engine import ranks
 from sfda_engine.data.bit_depth import MAX_PIXELS, is_deep, opened, to_8_bits, values
 from sfda_engine.data.images import Images, Picture
-from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.errors import InputError
+from sfda_engine.hooks.preprocessing import Preprocessing
 from sfda_engine.progress import Reporter
 
 _CHUNK_BYTES = 2**24

@@ -3,6 +3,7 @@
 import math
 import shutil
 import tempfile
+import threading
 import weakref
 
 import torch
@@ -20,8 +21,9 @@ class PixelStore:
         self._row_bytes = math.prod(shape)
         held = min(count, MEMORY_BYTES // self._row_bytes)
         self._memory = torch.empty((held, *shape), dtype=torch.uint8)
-        self._spills = held < count
-        if self._spills:
+        self.spills = held < count
+        self._reading = threading.Lock()
+        if self.spills:
             folder, needed = cache_folder(), (count - held) * self._row_bytes
             if needed > shutil.disk_usage(folder).free:
                 raise InputError(
@@ -41,15 +43,16 @@ class PixelStore:
             self._file.write(image)
 
     def take(self, rows: Tensor) -> Tensor:
-        if not self._spills:
+        if not self.spills:
             return self._memory.index_select(0, rows)
         pixels = torch.empty((len(rows), *self._shape), dtype=torch.uint8)
         for row, image in zip(rows.tolist(), pixels, strict=True):
             if row < len(self._memory):
                 image.copy_(self._memory[row])
             else:
-                self._seek(row)
-                self._file.readinto(image.numpy().data)
+                with self._reading:
+                    self._seek(row)
+                    self._file.readinto(image.numpy().data)
         return pixels
 
     def _seek(self, row: int) -> None:

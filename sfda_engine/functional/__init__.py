@@ -1,5 +1,6 @@
 """Maths that methods share: tensors in, tensors out. Part of the public API."""
 
+from sfda_engine.functional.augmentation import random_crop, random_distortion, random_jitter
 from sfda_engine.functional.clustering import centroid_labels, centroids, with_bias_unit
 from sfda_engine.functional.graph import (
     distinct_neighbours,
@@ -59,6 +60,9 @@ __all__ = [
     "neighbour_agreement",
     "neighbour_consistency",
     "propagated",
+    "random_crop",
+    "random_distortion",
+    "random_jitter",
     "rebalanced",
     "sgd_step",
     "softened",

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from sfda_engine.functional.information import even_shares, scale_to_sureness
+from sfda_engine.functional.information import even_shares, scale_to_confidence
 from sfda_engine.functional.neighbours import first_duplicates, nearest_neighbours
 
 _GRAPH_ROWS, _GRAPH_ROWS_PER_CLASS = 8192, 24
@@ -66,7 +66,7 @@ def typical_class_size(labels: Tensor) -> float:
 
 def softened(logits: Tensor, confidence: float = 0.5) -> Tensor:
     """(n, classes) probabilities, at most this confident on a scale from chance (0) to 1."""
-    scale = scale_to_sureness(logits[:_GRAPH_ROWS], confidence)
+    scale = scale_to_confidence(logits[:_GRAPH_ROWS], confidence)
     return (min(scale, 1) * logits).softmax(dim=1)
 
 

@@ -79,7 +79,7 @@ def inverse_temperature(logits: Tensor, confidence: float) -> float:
     return math.exp((low + high) / 2)
 
 
-def scale_to_sureness(logits: Tensor, wanted: float) -> float:
+def scale_to_confidence(logits: Tensor, wanted: float) -> float:
     """As `inverse_temperature`, for a `sureness` of `wanted`."""
     chance = 1 / logits.shape[1]
     return inverse_temperature(logits, chance + wanted * (1 - chance))
@@ -91,7 +91,7 @@ def information_before_and_after(before: Tensor, after: Tensor) -> tuple[float, 
     Both are read at the temperature that makes the first moderately confident, so that a
     saturated model and a timid one compare alike.
     """
-    scale, most = scale_to_sureness(before, _MODERATE), math.log(before.shape[1])
+    scale, most = scale_to_confidence(before, _MODERATE), math.log(before.shape[1])
     was, now = (information_maximization((scale * x).softmax(dim=1)) for x in (before, after))
     return -float(was) / most, -float(now) / most
 
@@ -107,10 +107,10 @@ def unknown_threshold(probabilities: Tensor) -> float:
     It parts the two clusters of a 2-means on the entropies. In one dimension the best split is
     found exactly, by trying each cut of the sorted values. Equal entropies are all known.
     """
-    values = entropy(probabilities).double().sort().values
+    values = entropy(probabilities).cpu().double().sort().values
     if values[-1] - values[0] < 1e-6:
         return math.log(probabilities.shape[1]) + 1
-    below = torch.arange(1, len(values), device=values.device)
+    below = torch.arange(1, len(values))
     above = len(values) - below
     sums = values.cumsum(dim=0)[:-1]
     low, high = sums / below, (values.sum() - sums) / above

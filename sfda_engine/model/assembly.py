@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.errors import InputError, some
+from sfda_engine.hooks.head import Head, Layer
+from sfda_engine.hooks.preprocessing import Preprocessing
 from sfda_engine.model import backbones
-from sfda_engine.model.layers import Head, Layer
 from sfda_engine.model.network import Architecture, Network, load_weights
 from sfda_engine.model.origin import CARRIED, Origin, Slice, merged_layers, module_versions
 from sfda_engine.settings import validated

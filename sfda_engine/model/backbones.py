@@ -4,17 +4,19 @@ Those libraries take seconds to import, so each is imported only where it is nee
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from sfda_engine.data.preprocessing import Preprocessing, crop_share
 from sfda_engine.errors import InputError, first_line, some, unknown
+from sfda_engine.hooks.preprocessing import Preprocessing, crop_share
 from sfda_engine.model.digit_nets import DIGIT_NETS
+
+M = TypeVar("M", bound=nn.Module)
 
 CUSTOM = "custom"
 """Stands for an `nn.Module` that only its owner's code can build."""
@@ -143,11 +145,13 @@ def _transformers_model(saved: dict[str, Any]) -> nn.Module:
     return transformers.AutoModelForImageClassification.from_config(config).float()
 
 
-def copy_of(module: nn.Module) -> nn.Module:
+def copy_of(module: M, shared: Iterable[object] = ()) -> M:
     """Pruning and the older `weight_norm` leave computed tensors, which `deepcopy` refuses."""
     held = (value for layer in module.modules() for value in vars(layer).values())
     computed = (value for value in held if isinstance(value, torch.Tensor) and not value.is_leaf)
-    return copy.deepcopy(module, {id(value): value.detach().clone() for value in computed})
+    return copy.deepcopy(
+        module, {id(x): x.detach().clone() for x in computed} | {id(x): x for x in shared}
+    )
 
 
 def last_linear(model: nn.Module) -> str:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sfda_engine.data.bank import Encoder
-from sfda_engine.data.preprocessing import Preprocessing
+from sfda_engine.data.image_cache import Encoder
 from sfda_engine.errors import InputError, some
+from sfda_engine.hooks.preprocessing import Preprocessing
 from sfda_engine.model import backbones
 from sfda_engine.model.digit_nets import DIGIT_NETS
 from sfda_engine.model.final_layers import cut_off, find_final_layers

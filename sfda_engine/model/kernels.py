@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from sfda_engine.model.devices import cpu_facts
+
 _FEWEST_PRODUCTS = 2**24
 """Below this, converting a layer's inputs costs more than oneDNN saves."""
 _USUAL_STRIDE = 32
@@ -78,9 +80,7 @@ def _gives_one_pixel(
 @cache
 def _mkl_is_slow() -> bool:
     """MKL leaves an AMD CPU's AVX-512 unused, so there oneDNN is twice as fast."""
-    cpu = torch.cpu.get_capabilities()
-    amd = str(cpu.get("cpu_name")).startswith("AMD") and bool(cpu.get("avx512_f"))
-    return amd and torch.backends.mkldnn.is_available()
+    return {"AuthenticAMD", "avx512f"} <= cpu_facts() and torch.backends.mkldnn.is_available()
 
 
 class _OneDnnLinear(TorchFunctionMode):

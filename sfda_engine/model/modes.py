@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-Mode = Literal["train", "paused", "eval", "statistics"]
+from sfda_engine.hooks.values import Mode
 
 
 def statistics_layers(module: nn.Module) -> list[nn.Module]:

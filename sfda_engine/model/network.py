@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,13 +10,13 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from sfda_engine.data.classes import UNKNOWN
-from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.functional import entropy
-from sfda_engine.model.layers import Head, Layer, build_layers
+from sfda_engine.hooks.head import Head, Layer
+from sfda_engine.hooks.network import AdaptableNetwork
+from sfda_engine.hooks.preprocessing import Preprocessing
+from sfda_engine.model.layers import build_layers
 from sfda_engine.model.origin import Origin
 from sfda_engine.settings import Settings
-
-PARTS = ("backbone", "neck", "classifier")
 
 
 class Architecture(Settings):
@@ -37,30 +36,14 @@ class Architecture(Settings):
     origin: Origin | None = None
 
 
-@dataclass(frozen=True)
-class Outputs:
-    """The neck's (n, width) features and the classifier's (n, classes) logits, in float32.
-
-    `backbone` is the neck's input. After an eval pass, get it from `Context.backbone_features`.
-    """
-
-    features: Tensor
-    logits: Tensor
-    backbone: Tensor | None = None
-
-    @cached_property
-    def probabilities(self) -> Tensor:
-        return self.logits.softmax(dim=1)
-
-
-class Network(nn.Module):
-    """Backbone, neck and classifier. `carried` holds tensors that only have to leave with it."""
+class Network(AdaptableNetwork):
+    """One that can be saved and exported. `carried` tensors only have to leave with it."""
 
     def __init__(self, backbone: nn.Module, architecture: Architecture, class_count: int) -> None:
         super().__init__()
         self.backbone = backbone
         self.architecture = architecture
-        self.class_count = class_count
+        self.backbone_width, self.class_count = architecture.width, class_count
         self.channels_last = False
         self.carried: dict[str, Tensor] = {}
         self.replace_head(architecture.head)
@@ -79,7 +62,6 @@ class Network(nn.Module):
         self.classifier = self.new_classifier()
 
     def new_classifier(self) -> nn.Sequential:
-        """A freshly initialised classifier of this network's shape, on the CPU."""
         layers = self.architecture.head.classifier
         return build_layers(layers, self.feature_width, self.class_count)[0]
 
@@ -90,15 +72,20 @@ class Network(nn.Module):
         self.replace_head(Head(neck=(Layer(kind="adapter"),), classifier=head.classifier))
         self.classifier = classifier
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.classifier(self.neck(self.backbone(images)))
-
 
 def load_weights(module: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     """Load some or all of its state. Some modules, such as MNASNet, refuse a plain dict."""
     state = module.state_dict()
     state.update(tensors)
     module.load_state_dict(state)
+
+
+def copied_weights(network: nn.Module, backbone: bool) -> dict[str, Tensor]:
+    """Its state, with or without the `backbone`'s."""
+    state = network.state_dict().items()
+    return {
+        key: value.clone() for key, value in state if backbone or not key.startswith("backbone.")
+    }
 
 
 class Model(nn.Module):

@@ -23,6 +23,11 @@ def _before(modules: Sequence[nn.Module], hook: Callable[..., Any]) -> Iterator[
         yield
 
 
+def is_watched(network: nn.Module) -> bool:
+    """Whether any layer has a forward hook, which must see the real images."""
+    return any(layer._forward_hooks or layer._forward_pre_hooks for layer in network.modules())
+
+
 def first_reached(backbone: nn.Module, among: Sequence[nn.Module], images: Tensor) -> tuple:
     """The first of `among` that a forward pass calls, and its inputs. The pass ends there."""
 

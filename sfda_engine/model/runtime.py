@@ -2,49 +2,46 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from sfda_engine import ranks
-from sfda_engine.data.augmentation import Augment
-from sfda_engine.data.bank import Encoder
-from sfda_engine.data.preprocessing import Preprocessing
-from sfda_engine.errors import InputError
+from sfda_engine.data.image_cache import Encoder
+from sfda_engine.errors import is_out_of_memory
 from sfda_engine.heap import release_gaps
+from sfda_engine.hooks.preprocessing import Preprocessing
+from sfda_engine.model import devices
 from sfda_engine.model.backbones import CUSTOM
 from sfda_engine.model.kernels import fast_float32
+from sfda_engine.model.modes import in_mode
 from sfda_engine.model.network import Network
 from sfda_engine.model.sharding import sharded
 
+_STATISTICS_BATCH = 64
 
-@dataclass(frozen=True)
+
+@dataclass
 class Runtime:
+    """`note` says why a GPU that is there is not used."""
+
     device: torch.device
     preprocessing: Preprocessing
     bfloat16: bool = False
+    note: str = ""
+    _most_at_once: int = 2**31
 
     @classmethod
     def choose(cls, device: str, precision: str, preprocessing: Preprocessing) -> "Runtime":
-        if device == "auto":
-            device = "cuda" if torch.cuda.is_available() else "cpu"
-        try:
-            chosen = torch.zeros(1, device=device).device
-        except (RuntimeError, AssertionError, ImportError) as error:
-            cause = str(error).partition("\n")[0].partition(". ")[0]
-            raise InputError(f"cannot use --device {device}: {cause}.") from None
+        chosen, note = devices.choose(device)
         if precision != "auto":
-            return cls(chosen, preprocessing, precision == "bfloat16")
-        if chosen.type == "cuda":
-            with torch.cuda.device(chosen):
-                return cls(chosen, preprocessing, torch.cuda.is_bf16_supported(False))
-        features = torch.cpu.get_capabilities()
-        native = chosen.type == "cpu" and (features.get("avx512_bf16") or features.get("amx_bf16"))
-        # With very few pixels, casting the weights costs as much as bfloat16 saves.
-        return cls(chosen, preprocessing, bool(native) and max(preprocessing.size) > 16)
+            return cls(chosen, preprocessing, precision == "bfloat16", note)
+        # With very few pixels, casting the weights costs a CPU as much as bfloat16 saves.
+        pays = chosen.type != "cpu" or max(preprocessing.size) > 16
+        return cls(chosen, preprocessing, pays and devices.has_bfloat16(chosen), note)
 
     def describe(self) -> str:
         threads = f", {torch.get_num_threads()} threads" if self.device.type == "cpu" else ""
@@ -67,14 +64,30 @@ class Runtime:
     def laid_out(self, network: Network, images: Tensor) -> Tensor:
         return images.contiguous(memory_format=_layout(network))
 
+    def pinned(self, values: Tensor) -> Tensor:
+        pins = self.device.type == "cuda" and values.is_cpu and not values.is_pinned()
+        return torch.empty_like(values, pin_memory=True).copy_(values) if pins else values
+
     def send(self, values: Tensor) -> Tensor:
         """To the device. The host does not wait, so it prepares batches while a GPU works."""
-        if self.device.type == "cuda" and not values.is_cuda:
-            values = values.pin_memory()
-        return values.to(self.device, non_blocking=True)
+        # MPS reads the host's memory later, and does not keep it alive until then.
+        return self.pinned(values).to(self.device, non_blocking=self.device.type != "mps")
 
-    def inputs(self, pixels: Tensor, augment: Augment = "none") -> Tensor:
-        return self.preprocessing.inputs(self.send(pixels), augment)
+    def inputs(self, pixels: Tensor) -> Tensor:
+        return self.preprocessing.inputs(self.send(pixels))
+
+    def within_memory(self, work: Callable[[Tensor], Tensor], batch: Tensor) -> Tensor:
+        """`work(batch)`, for work that treats each row alone. It is halved until it fits."""
+        while True:
+            try:
+                parts = [work(part) for part in batch.split(self._most_at_once)]
+                return parts[0] if len(parts) == 1 else torch.cat(parts)
+            except (RuntimeError, MemoryError) as error:
+                size = min(len(batch), self._most_at_once)
+                # Other processes would not know that this one has split its batch.
+                if size == 1 or ranks.count() > 1 or not is_out_of_memory(error):
+                    raise
+                self._most_at_once = size // 2
 
     def run(
         self,
@@ -88,7 +101,7 @@ class Runtime:
         release_gaps()
         plain = self.device.type == "cpu" and not mixed and not _is_custom(network)
         kernels = fast_float32(max(self.preprocessing.size)) if plain else nullcontext()
-        with torch.autocast(self.device.type, torch.bfloat16, mixed), _true_float32(), kernels:
+        with torch.autocast(self.device.type, torch.bfloat16, mixed), kernels:
             return sharded(layers, inputs)
 
     def backbone(self, network: Network, images: Tensor, exact: bool = False) -> Tensor:
@@ -98,8 +111,27 @@ class Runtime:
     @torch.no_grad()
     def encode(self, network: Network, pixels: Tensor, exact: bool = True) -> Tensor:
         """The backbone's output for any number of decoded images, in its present mode."""
-        batches = pixels.split(self.eval_batch)
-        return torch.cat([self.backbone(network, self.inputs(batch), exact) for batch in batches])
+
+        def encode(batch: Tensor) -> Tensor:
+            return self.backbone(network, self.inputs(batch), exact)
+
+        return torch.cat([self.within_memory(encode, x) for x in pixels.split(self.eval_batch)])
+
+    @torch.no_grad()
+    def with_own_statistics(
+        self, network: Network, pixels: Tensor, layers: list[nn.Module], keep: bool
+    ) -> Tensor:
+        """Logits when some BatchNorm `layers` use, and may `keep`, these images' own."""
+        network.eval()
+        for layer in layers:
+            layer.training = True
+        logits = []
+        for index, batch in enumerate(pixels.tensor_split(-(-len(pixels) // _STATISTICS_BATCH))):
+            with in_mode(network, "statistics" if keep else "paused", index):
+                encoded = self.backbone(network, self.inputs(batch))
+                logits.append(network.classifier(network.neck(encoded)))
+        network.eval()
+        return torch.cat(logits)
 
     def encoder(self, network: Network, exact: bool = True) -> Encoder:
         """The backbone as it now is, under a key that covers its weights and statistics."""
@@ -115,17 +147,6 @@ class Runtime:
             return self.encode(network, pixels, exact)
 
         return Encoder(digest.hexdigest(), encode, lasting=not _is_custom(network))
-
-
-@contextmanager
-def _true_float32() -> Iterator[None]:
-    """By default, cuDNN rounds a float32 convolution's inputs to TF32."""
-    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    before, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        convolutions.fp32_precision = before
 
 
 def _is_custom(network: Network) -> bool:

@@ -22,7 +22,12 @@ def sharded(backbone: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         return backbone(inputs)
     with _own_randomness(inputs.device), _SharedStatistics():
         own = backbone(_Part.apply(inputs))
-    return _Whole.apply(own, len(inputs))
+    return whole(own, len(inputs))
+
+
+def whole(own: Tensor, length: int) -> Tensor:
+    """The values for a batch of `length`, from each process's `own` within `sharded`."""
+    return _Whole.apply(own, length) if 1 < ranks.count() <= length else own
 
 
 def forked_randomness(device: torch.device) -> AbstractContextManager:

@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from sfda_engine.data.feature_cache import checksum
-from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.errors import InputError
 from sfda_engine.files import MODEL_FORMAT, is_model_file, parsing, write_atomically
+from sfda_engine.hooks.preprocessing import Preprocessing
 from sfda_engine.model.backbones import CUSTOM, build_backbone, copy_of, whole_model
 from sfda_engine.model.final_layers import cut_off
 from sfda_engine.model.network import Architecture, Model, Network, load_weights

@@ -2,51 +2,44 @@
 
 import pkgutil
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
 import pluggy
 
-from sfda_engine.errors import InputError, PluginError, some, unknown
-from sfda_engine.hookspecs import MAIN, PROJECT, Hooks
+from sfda_engine.errors import InputError, some, unknown
+from sfda_engine.hooks.marks import MAIN, PROJECT
+from sfda_engine.hooks.specs import Hooks
+from sfda_engine.plugin.calls import Caller, Hook
 from sfda_engine.plugin.selection import PARTS, Selection
 from sfda_engine.settings import Settings
 
 HOOKS = [name for name in vars(Hooks) if not name.startswith("_")]
-# Extra modules exist to be used by losses, so they come and go with that part.
-_PART_OF = {hook: part for part, hook in PARTS.items()} | {"modules": "losses"}
+_OF_A_PHASE = ("losses", "partition_parameters", "update_rule")
+_OF_THE_RUN = ("stages", "resolved_settings", "augmentations", "log", "state")
+# Extra modules and adapters exist to be used by losses, so they come and go with that part.
+_PART_OF = {hook: part for part, hook in PARTS.items()} | {
+    "modules": "losses",
+    "adapters": "losses",
+}
 # No part can name this, so only a whole plugin has the last word on the weights.
 _PART_OF["finish_stage"] = "whole"
+_COMMON_WORDS = ("log", "state", "modules", "adapters", "augmentations")
+"""A method of such a name need not be meant as a hook."""
 
 
-@dataclass(frozen=True)
-class Hook:
-    """One plugin's implementation of one hook."""
+class StageHooks:
+    """Those that fire in one stage. `hooks[name]` calls one, and `hooks[name, phase]` a phase's."""
 
-    name: str
-    implementation: pluggy.HookImpl
+    def __init__(self, hooks: Sequence[Hook]) -> None:
+        self.all = hooks
+        self._callers: dict[tuple[str, str], Caller] = {}
 
-    @property
-    def plugin(self) -> str:
-        return self.implementation.plugin_name
-
-    @property
-    def phase(self) -> str:
-        return getattr(self.implementation.function, "phase", MAIN)
-
-    def __call__(self, **arguments: Any) -> Any:
-        try:
-            return self.implementation.function(
-                *(arguments[name] for name in self.implementation.argnames)
-            )
-        except (InputError, PluginError, OSError):
-            raise
-        except Exception as error:
-            raise self.fault(f"raised {type(error).__name__}: {error}") from error
-
-    def fault(self, what: str) -> PluginError:
-        return PluginError(f"plugin {self.plugin}, hook {self.name}: {what}")
+    def __getitem__(self, key: str | tuple[str, str]) -> Caller:
+        key = (key, MAIN) if isinstance(key, str) else key
+        if key not in self._callers:
+            self._callers[key] = Caller([h for h in self.all if (h.name, h.phase) == key])
+        return self._callers[key]
 
 
 class Composition:
@@ -76,7 +69,10 @@ class Composition:
                 raise InputError(f"plugin {name}: {unknown('hook', caller.name, HOOKS)}")
         for hook in HOOKS:
             implementations = getattr(self._manager.hook, hook).get_hookimpls()
-            self._hooks += [Hook(hook, each) for each in implementations]
+            self._hooks += [_checked(Hook(hook, each)) for each in implementations]
+            meant = hook not in _COMMON_WORDS and callable(getattr(type(plugin), hook, None))
+            if meant and not implementations:
+                raise InputError(f"plugin {name}: {hook} would never be called. Add @hookimpl.")
         # The manager is in a reference cycle, which would keep a plugin's tensors after its run.
         self._manager.unregister(plugin)
 
@@ -86,21 +82,18 @@ class Composition:
         left_out = {s.name for s in self.selections if part and not s.takes(part)}
         return [h for h in self._hooks if h.name == name and h.plugin not in left_out]
 
-    def in_stage(self, stage: str, plugins: Sequence[str]) -> dict[str, list[Hook]]:
-        """By name, the hooks that fire in a stage that `plugins` take part in."""
-        return {
-            name: [
-                hook
-                for hook in self.hooks(name)
-                if hook.plugin in plugins
-                and getattr(hook.implementation.function, "stage", None) in (None, stage)
-            ]
-            for name in HOOKS
-        }
+    def __getitem__(self, name: str) -> Caller:
+        """For a hook that belongs to no stage."""
+        return Caller(self.hooks(name))
+
+    def in_stage(self, stage: str, plugins: Sequence[str]) -> StageHooks:
+        """The hooks that fire in a stage that `plugins` take part in."""
+        hooks = (hook for name in HOOKS for hook in self.hooks(name))
+        return StageHooks([h for h in hooks if h.plugin in plugins and h.stage in (None, stage)])
 
     def _parts_given(self, selection: Selection) -> Iterator[str]:
         for part, hook in PARTS.items():
-            if any(h.plugin == selection.name for h in self.hooks(hook)):
+            if any(h.plugin == selection.name and not h.wraps for h in self.hooks(hook)):
                 yield part
 
     def _check_parts(self) -> None:
@@ -126,3 +119,11 @@ class Composition:
                     f"{first.typed} and {second.typed} clash: both give "
                     f"{' and '.join(clashes.values())}. {remedy if rest else 'Name only one'}."
                 )
+
+
+def _checked(hook: Hook) -> Hook:
+    phase = hook.phase != MAIN and hook.name not in _OF_A_PHASE
+    if phase or (hook.stage and hook.name in _OF_THE_RUN):
+        what = "phase" if phase else "stage"
+        raise InputError(f"plugin {hook.plugin}: {hook.name} has no {what} for @during to choose.")
+    return hook

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib import invalidate_caches
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -67,9 +68,28 @@ def find(name: str) -> Found:
     return plugins[name]
 
 
+_beside_plugins: set[str] = set()
+"""The modules that plugin files have imported from their own folders."""
+
+
 def _manifest_in(path: Path) -> object:
-    spec = spec_from_file_location(f"sfda_file_plugin_{path.stem}", path)
+    """As for a script, the file's folder comes first while it loads. It then stays at the end."""
+    folder = str(path.resolve().parent)
+    spec = spec_from_file_location(
+        f"sfda_file_plugin_{path.stem}", path, submodule_search_locations=[folder]
+    )
     assert spec and spec.loader
+    while _beside_plugins:  # Another plugin's folder may hold a file of the same name.
+        sys.modules.pop(_beside_plugins.pop(), None)
     module = sys.modules[spec.name] = module_from_spec(spec)
-    spec.loader.exec_module(module)
+    known, was_on_path = set(sys.modules), folder in sys.path
+    sys.path.insert(0, folder)
+    invalidate_caches()
+    try:
+        spec.loader.exec_module(module)
+    finally:
+        sys.path.remove(folder)
+        sys.path.extend([] if was_on_path else [folder])
+        files = {name: vars(sys.modules[name]).get("__file__") for name in set(sys.modules) - known}
+        _beside_plugins.update(n for n, f in files.items() if f and str(Path(f).parent) == folder)
     return module.MANIFEST

@@ -25,8 +25,10 @@ class Manifest:
         needs: `source` images, a `labeled_target`, a `guide`, or `pixels` (no cached features).
         handles: What it can work with but does not need.
         terms: Its loss terms in the `adapt` stage, so that a clash is found before any work.
+        optimizers: The values of a stage's `optimizer` that its update rule follows. Any other is
+            refused; with none listed, any change by the user is.
         presets: By name, values under the keys that `--set` and config files use.
-        defaults: Run options that it changes, if it is the first whole plugin named.
+        defaults: Run options that it changes, if it is the first whole method named.
         includes: Plugins that come with it, each with settings. They follow it, unless its own
             name stands among them.
         published: Its paper's accuracies, by benchmark suite and then by task or `mean`.
@@ -40,6 +42,7 @@ class Manifest:
     needs: tuple[Need, ...] = ()
     handles: tuple[Ability, ...] = ()
     terms: tuple[str, ...] = ()
+    optimizers: tuple[str, ...] = ()
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     includes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

@@ -134,7 +134,7 @@ def _evaluation(scored: scores.Scored, before: Tensor | None, after: Tensor) -> 
     truth = scored.truth
     assert truth is not None
     return {
-        "name": scored.domain.bank.images.origin,
+        "name": scored.domain.cache.images.origin,
         "accuracy_before": None if before is None else scores.accuracy(before, truth),
         "accuracy_after": scores.accuracy(after, truth),
         "change": None if before is None else scores.paired_change(before, after, truth),

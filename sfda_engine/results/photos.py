@@ -11,7 +11,7 @@ from PIL import Image
 
 from sfda_engine.data.decoding import decode_row
 from sfda_engine.data.images import Images
-from sfda_engine.data.preprocessing import Preprocessing
+from sfda_engine.hooks.preprocessing import Preprocessing
 
 
 def linked(images: Images, row: int, page: Path) -> str | None:

@@ -9,21 +9,19 @@ from typing import Any
 
 from torch import Tensor
 
-from sfda_engine import ranks
-from sfda_engine.errors import InputError
 from sfda_engine.files import write_atomically
 from sfda_engine.functional import unknown_threshold
-from sfda_engine.model.network import Model, Outputs, combine, decide
+from sfda_engine.hooks.setup import Setup
+from sfda_engine.hooks.stage import Stage
+from sfda_engine.hooks.values import Outputs
+from sfda_engine.model.network import Model, combine, decide
 from sfda_engine.model.storage import save_model
-from sfda_engine.plugin.composition import Hook
+from sfda_engine.plugin.calls import Caller
 from sfda_engine.progress import Reporter
 from sfda_engine.results.folder import RunFolder
 from sfda_engine.results.scores import Scored, accuracy
 from sfda_engine.training import health
-from sfda_engine.training.loop import Trainer
-from sfda_engine.training.passes import Passes
-from sfda_engine.training.snapshots import Snapshots
-from sfda_engine.training.stage import Setup, Stage
+from sfda_engine.training.loop import Evaluate, Trainer
 
 
 @dataclass
@@ -73,49 +71,42 @@ def write_metrics(folder: RunFolder, history: Sequence[Mapping[str, Any]]) -> No
 
 
 class Recorder:
+    """It owns the run's `found` scores. The trainer lends it the eval passes that those need."""
+
     def __init__(
         self,
         folder: RunFolder,
         model: Model,
-        passes: Passes,
         scored: Mapping[str, Scored],
         setup: Setup,
         reporter: Reporter,
-        loggers: Sequence[Hook],
+        log: Caller,
     ) -> None:
-        self._folder, self._model, self._passes = folder, model, passes
-        self._scored, self._setup, self._reporter = scored, setup, reporter
-        self._snapshots = Snapshots(folder.snapshot, model)
-        self._loggers = loggers
+        self._folder, self._model, self._scored = folder, model, scored
+        self._setup, self._reporter, self._log = setup, reporter, log
         self._found = Findings()
         self._clock = time.perf_counter()
 
-    def resume(self, trainer: Trainer) -> None:
-        state = self._snapshots.load(self._passes.runtime.device)
-        if len(set(ranks.gathered([state is None]))) > 1:
-            raise InputError(f"to resume, every machine must see the folder {self._folder.path}.")
-        if state:
-            trainer.load_state_dict(state["trainer"])
-            self._found = Findings(**state["findings"])
-            for logits in (self._found.before, self._found.after):
-                logits.update({role: each.cpu() for role, each in logits.items()})
-            last = self._found.history[-1]
-            self._reporter.say(f"Resuming after epoch {last['epoch']} of {last['stage']}.")
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self._found)
 
-    def may_save(self, trainer: Trainer) -> None:
-        if self._folder.writes and self._snapshots.due:
-            self._snapshots.save({"trainer": trainer.state_dict(), "findings": vars(self._found)})
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._found = Findings(**state)
+        for logits in (self._found.before, self._found.after):
+            logits.update({role: each.cpu() for role, each in logits.items()})
+        last = self._found.history[-1]
+        self._reporter.say(f"Resuming after epoch {last['epoch']} of {last['stage']}.")
 
-    def source_ready(self, target: Outputs | None) -> None:
-        self._found.before = self._logits(target)
+    def source_ready(self, target: Outputs | None, evaluate: Evaluate) -> None:
+        self._found.before = self._logits(target, evaluate)
         if target and not self._setup.trained and self._folder.writes:
             save_model(self._model, self._folder.source_model)
         self._charge("scoring")
 
     def epoch_done(self, record: dict[str, Any], target: Outputs | None) -> None:
         scored = self._accuracy({"target": target.logits}, "target") if target else None
-        for hook in self._loggers if self._folder.writes else ():
-            hook(record=copy.deepcopy(record), folder=self._folder.path)
+        if self._folder.writes:
+            self._log(record=copy.deepcopy(record), folder=self._folder.path)
         record |= {} if scored is None else {"accuracy": scored}
         self._found.history.append(record)
         if self._folder.writes:
@@ -131,29 +122,31 @@ class Recorder:
             f"{record['stage']} {record['epoch']}/{record['epochs']}: {', '.join(figures)}"
         )
 
-    def stage_done(self, stage: Stage, target: Outputs) -> None:
-        self._found.after = self._logits(target)
+    def stage_done(self, stage: Stage, target: Outputs, evaluate: Evaluate) -> None:
+        self._found.after = self._logits(target, evaluate)
         role = "eval" if "eval" in self._scored else "target"
         score = self._accuracy(self._found.after, role)
         self._found.stages.append({"name": stage.name, "accuracy": score})
         self._charge("scoring")
 
-    def findings(self, trainer: Trainer) -> Findings:
+    def findings(self, trainer: Trainer, revised: bool) -> Findings:
+        """The model is `revised` if it changed after its last stage's eval pass."""
         found, target = self._found, trainer.target
-        found.verdict, found.reason = trainer.verdict()
-        if found.verdict != "adapted":
-            found.after = self._logits(target)
-        if found.verdict == "kept_source" and trainer.given_logits is not None:
+        found.verdict, reason = trainer.guard.verdict()
+        found.reason = " ".join([*trainer.run.notes.said, reason])
+        if revised or found.verdict != "adapted":
+            found.after = self._logits(target, trainer.inputs.evaluate)
+        if found.verdict == "kept_source" and trainer.run.given_logits is not None:
             found.reason += " The saved model is the network that learnt the given outputs."
         found.features = target.features.cpu() if target else None
-        found.source_accuracy = trainer.position.best.get("accuracy")
+        found.source_accuracy = trainer.validation.best.get("accuracy")
         self._charge("scoring")
         return found
 
-    def _logits(self, target: Outputs | None) -> dict[str, Tensor]:
+    def _logits(self, target: Outputs | None, evaluate: Evaluate) -> dict[str, Tensor]:
         logits = {"target": target.logits.cpu()} if target else {}
         for role in (role for role in self._scored if role != "target"):
-            logits[role] = self._passes.evaluate(self._scored[role].domain).logits.cpu()
+            logits[role] = evaluate(self._scored[role].domain).logits.cpu()
         return logits
 
     def _accuracy(self, logits: Mapping[str, Tensor], role: str) -> float | None:

@@ -102,7 +102,7 @@ def _feature_map(features: Tensor | None, labels: Tensor) -> list[tuple[float, f
 def _gallery(
     target: Scored, rows: list[int], was: Decisions, now: Decisions, page: Path, embed: bool
 ) -> list[dict]:
-    images, listed = target.domain.bank.images, target.domain.rows[rows].tolist()
+    images, listed = target.domain.cache.images, target.domain.rows[rows].tolist()
     names = short_paths(images.names[row] for row in listed)
     return [
         {

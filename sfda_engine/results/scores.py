@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from sfda_engine.data.bank import Domain
+from sfda_engine.data.image_cache import Domain
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Scored:
 
     @property
     def names(self) -> list[str]:
-        return [self.domain.bank.images.names[row] for row in self.domain.rows.tolist()]
+        return [self.domain.cache.images.names[row] for row in self.domain.rows.tolist()]
 
 
 def accuracy(predicted: Tensor, truth: Tensor | None) -> float | None:

@@ -8,9 +8,9 @@ from rich.table import Table
 
 from sfda_engine.files import short_paths
 from sfda_engine.model.storage import WORSE
+from sfda_engine.plugin.planning import Planned
 from sfda_engine.progress import Reporter, duration
 from sfda_engine.results.summary import Result
-from sfda_engine.training.planning import Planned
 
 
 def plan_table(

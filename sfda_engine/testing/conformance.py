@@ -17,15 +17,14 @@ from torch import Tensor, nn
 
 from sfda_engine.api.adaptation import adapt, train_source
 from sfda_engine.api.options import resolve
-from sfda_engine.api.recipe import RunRecipe
+from sfda_engine.api.recipe import RunRecipe, rehearsal
 from sfda_engine.errors import PluginError, some
-from sfda_engine.hookspecs import ADAPT, SOURCE
+from sfda_engine.hooks.marks import ADAPT, SOURCE
 from sfda_engine.model.storage import MODEL_FILE
 from sfda_engine.plugin.selection import needs
 from sfda_engine.results.folder import RunFolder
+from sfda_engine.results.snapshots import Snapshots
 from sfda_engine.testing import learner, toy
-from sfda_engine.training.snapshots import Snapshots
-from sfda_engine.training.stage import Setup
 
 Weights = dict[str, Tensor]
 _SIZE = 72
@@ -54,7 +53,11 @@ def check_plugin(
         mock.patch.dict(os.environ, SFDA_CACHE=folder),
     ):
         bench = Bench(Path(folder), [os.fspath(plugin)], settings or {})
-        first, name = bench.run(), os.fspath(plugin)
+        name = os.fspath(plugin)
+        try:
+            first = bench.run()
+        except PluginError as error:
+            raise AssertionError(f"{name} fails. {error}") from error
         _require(
             _same(first, bench.source_weights) != trains,
             f"{name} changed no weight" if trains else f"{name} changed the weights",
@@ -125,7 +128,7 @@ class Bench:
         """Settings that cut every stage to two epochs of two steps."""
         sizes = dict.fromkeys(("source", "target"), _SIZE)
         sizes |= {"labeled_target": 6} if needs(self.selections, "labeled_target") else {}
-        setup = Setup(toy.CLASSES, sizes, depth, depth, False, (1, 16, 16), True, trained=True)
+        setup = rehearsal(sizes, depth, small_backbone=True)
         lengths = {"epochs": 2, "steps_per_epoch": 2, "batch_size": 12}
         stages = [planned.stage.name for planned in self._recipe.plan(setup)]
         return {f"{s}.{key}": n for s in stages for key, n in lengths.items()} | {**self._settings}

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sfda_engine import ranks
+from sfda_engine.hooks.stage import Stage
 from sfda_engine.training.estimate import Costs
-from sfda_engine.training.stage import Stage
 
 _SECONDS_TO_CONCLUDE = 3
 

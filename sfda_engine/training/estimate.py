@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from sfda_engine import ranks
-from sfda_engine.hookspecs import SOURCE
+from sfda_engine.hooks.marks import SOURCE
+from sfda_engine.hooks.setup import Setup
+from sfda_engine.hooks.stage import Stage
 from sfda_engine.model.network import Network
 from sfda_engine.model.runtime import Runtime
 from sfda_engine.training.sampling import batch_size, steps_per_epoch
-from sfda_engine.training.stage import Setup, Stage
 
 _SECONDS_PER_UPDATE = 1.5e-3
 _BACKWARD_COST = 2.4
@@ -46,9 +47,11 @@ class Costs:
 
     def step(self, stage: Stage) -> float:
         updates = sum(phase.repeats for phase in stage.phases)
-        if stage.depth == "head":
+        if stage.on_features:
             return updates * _SECONDS_PER_UPDATE
-        images = sum(batch_size(stage, s) * s.views for s in stage.streams.values()) * updates
+        images = updates * sum(
+            batch_size(stage, s) * len(s.augmentations("none")) for s in stage.streams.values()
+        )
         backward = _BACKWARD_COST * (1 if stage.depth == "all" else 0.4)
         per_image = self.forward * (1 + backward * ("backbone" in stage.trains))
         return updates * _SECONDS_PER_UPDATE + per_image * (
@@ -56,7 +59,7 @@ class Costs:
         )
 
     def labelling(self, stage: Stage) -> float:
-        on_pixels = stage.name != SOURCE and stage.trains and stage.depth != "head"
+        on_pixels = stage.name != SOURCE and stage.trains and not stage.on_features
         return self.forward * self.setup.sizes["target"] if on_pixels else 0.0
 
     def last_pass(self, stage: Stage) -> float:
@@ -64,7 +67,7 @@ class Costs:
         scored = sum(
             n for role, n in self.setup.sizes.items() if role.startswith(("target", "eval"))
         )
-        return 0.0 if stage.depth == "head" else self.exact * scored
+        return 0.0 if stage.on_features else self.exact * scored
 
     def stage(self, stage: Stage) -> float:
         sizes = {

@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
-from sfda_engine.data.bank import Domain
-from sfda_engine.model.network import Outputs, load_weights
+from sfda_engine.data.image_cache import Domain
+from sfda_engine.hooks.values import Outputs
+from sfda_engine.model.network import Network, load_weights
 from sfda_engine.training import health
 from sfda_engine.training.health import GuardSettings, Health, Reference, Supervision
-from sfda_engine.training.passes import Passes
 
 _SAMPLE = 2048
 """Enough images to measure a share to about a point."""
 
 
-class Breakdown(Exception):
+class Failure(Exception):
     """Training cannot usefully go on."""
 
 
@@ -42,12 +42,13 @@ class Guard:
         self,
         settings: GuardSettings,
         acts: bool,
-        passes: Passes,
+        network: Network,
         target: Domain | None,
         given_prior: Tensor | None,
+        supervision: Supervision,
     ) -> None:
-        self._target, self._given_prior = target, given_prior
-        self._settings, self.acts, self._passes = settings, acts, passes
+        self._settings, self.acts, self._network = settings, acts, network
+        self._target, self._given_prior, self._supervision = target, given_prior, supervision
         self._state = _State()
         self.reference: Reference | None = None
 
@@ -67,48 +68,47 @@ class Guard:
 
     def start(self, source: Outputs) -> None:
         assert self._target
-        sample = self._passes.runtime.send(self._target.sample(_SAMPLE))
+        sample = self._target.sample(_SAMPLE).to(source.logits.device)
         self.reference = Reference.of(source, sample, self._given_prior)
 
-    def cover(self) -> None:
+    def cover(self, backbone: bool) -> None:
         """Add what is about to move, and has not moved before, to the weights to fall back on."""
+        kept = self._state.weights
         if self.acts and self.reference:
-            kept, passes = self._state.weights, self._passes
-            kept |= passes.copied_weights(lambda key: passes.may_move(key) and key not in kept)
+            for key, value in self._network.state_dict().items():
+                if key not in kept and (backbone or not key.startswith("backbone.")):
+                    kept[key] = value.clone()
 
-    def examine(
-        self, target: Outputs, when: str, supervision: Supervision, early_statistics: bool
-    ) -> Health:
+    def examine(self, target: Outputs, when: str, early_statistics: bool) -> Health:
         """Judge an epoch by its eval pass, and keep its weights if they are sound.
 
         A shift corrupts the source model's neighbours too. `early_statistics` mends that, whatever
         the class mix, so if that is all that has changed, later epochs are judged against it.
         """
         assert self.reference
-        found = health.judge(self.reference, target.logits, self._settings, supervision)
-        state, passes = self._state, self._passes
+        found = health.judge(self.reference, target.logits, self._settings, self._supervision)
+        state = self._state
         if early_statistics and not found.collapsed:
             self.start(target)
         state.trained, state.warning = True, found.warning and f"{found.warning}, in {when}"
         if found.sound and self.acts:
             # A backbone that is frozen now may have moved since it was last sound.
-            kept = state.weights
-            kept |= passes.copied_weights(lambda key: passes.may_move(key) or key in kept)
+            present = self._network.state_dict()
+            state.weights = {key: present[key].clone() for key in state.weights if key in present}
             state.sound_at = when
         return found
 
     def check(self, found: Health | None = None) -> None:
-        """Raise `Breakdown` for a collapse that was `found`, or at the end, for any warning."""
+        """Raise `Failure` for a collapse that was `found`, or at the end, for any warning."""
         state = self._state
         if state.warning and (found is None or found.collapsed):
             if self.acts or (found and not found.finite):
-                raise Breakdown(state.warning)
+                raise Failure(state.warning)
             state.stopped = state.stopped or state.warning
 
-    def fall_back(self, breakdown: Breakdown) -> None:
-        self._state.stopped = str(breakdown)
-        load_weights(self._passes.network, self._state.weights)
-        self._passes.use_features(False)
+    def fall_back(self, failure: Failure) -> None:
+        self._state.stopped = str(failure)
+        load_weights(self._network, self._state.weights)
 
     def verdict(self) -> tuple[str, str]:
         """The verdict and its reason."""

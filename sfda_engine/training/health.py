@@ -18,7 +18,7 @@ from sfda_engine.functional import (
     sureness,
     vanished_classes,
 )
-from sfda_engine.model.network import Outputs
+from sfda_engine.hooks.values import Outputs
 from sfda_engine.settings import Settings
 
 FIGURES = ("neighbour_consistency", "sure_labels_kept")

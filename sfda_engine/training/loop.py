@@ -3,359 +3,327 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from sfda_engine.data.bank import Domain
+from sfda_engine.data.image_cache import Domain
 from sfda_engine.errors import InputError, TrainingError
-from sfda_engine.functional import even_shares
-from sfda_engine.hookspecs import SOURCE
-from sfda_engine.model.network import PARTS, Outputs, load_weights
-from sfda_engine.plugin.composition import Composition, Hook
-from sfda_engine.progress import Reporter
-from sfda_engine.training import class_prior, validation
-from sfda_engine.training.budget import Budget
-from sfda_engine.training.class_prior import ClassPrior
-from sfda_engine.training.context import Context, PseudoLabels
-from sfda_engine.training.guard import Breakdown, Guard
-from sfda_engine.training.health import Health, Supervision
-from sfda_engine.training.iteration import Iterations, Totals
-from sfda_engine.training.optimizer import learning_statistics
-from sfda_engine.training.passes import Passes
-from sfda_engine.training.planning import Planned
-from sfda_engine.training.position import Position
-from sfda_engine.training.sampling import batch_size, seed_everything
-from sfda_engine.training.stage import Setup, Stage
+from sfda_engine.hooks.marks import SOURCE
+from sfda_engine.hooks.stage import Stage
+from sfda_engine.hooks.values import Outputs, PseudoLabels
+from sfda_engine.model.network import copied_weights, load_weights
+from sfda_engine.plugin import planning
+from sfda_engine.plugin.composition import Composition, StageHooks
+from sfda_engine.plugin.planning import Planned
+from sfda_engine.training import stage_start
+from sfda_engine.training.batches import Batches
+from sfda_engine.training.context import Run, TrainingContext
+from sfda_engine.training.guard import Failure, Guard
+from sfda_engine.training.health import Health
+from sfda_engine.training.inputs import PixelInputs, inputs_for, plain_inputs
+from sfda_engine.training.monitoring import Means, Profiler
+from sfda_engine.training.sampling import seed_everything
+from sfda_engine.training.step import Learner
+from sfda_engine.training.validation import Validation
 
 _STEPS_BETWEEN_CHECKS_ON_A_GPU = 25
 _STATISTICS_SAMPLE = 512
 """BatchNorm's statistics settle within a few hundred images."""
 
-Hooks = Mapping[str, list[Hook]]
+Evaluate = Callable[[Domain], Outputs]
 
 
 class Observer(Protocol):
     """Scores and records a run. Nothing flows back from it into training."""
 
-    def source_ready(self, target: Outputs | None) -> None: ...
+    def source_ready(self, target: Outputs | None, evaluate: Evaluate) -> None: ...
 
     def epoch_done(self, record: dict[str, Any], target: Outputs | None) -> None: ...
 
-    def stage_done(self, stage: Stage, target: Outputs) -> None: ...
+    def stage_done(self, stage: Stage, target: Outputs, evaluate: Evaluate) -> None: ...
 
-    def may_save(self, trainer: "Trainer") -> None: ...
+
+@dataclass
+class TrainerState:
+    """Attributes:
+    stage: The running one, as its hooks and the budget left it, dumped; None between stages.
+    modules: The last state of every extra module, by name.
+    source_ready: Whether the source model is trained, and has met any target.
+    """
+
+    stage: dict[str, Any] | None = None
+    epoch: int = 0
+    modules: dict[str, Any] = field(default_factory=dict)
+    source_ready: bool = False
+    finished: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Trainer:
-    """Runs a plan.
+    """`target` is the last eval pass, and `may_save` takes any snapshot that is due."""
 
-    Attributes:
-        domains: By role. The target has no labels; `validation` may stand for a held-out tenth.
-        given_logits: Another model's outputs for the target, which stand for the source model's.
-        given_prior: The classes' shares, unless they are to be estimated.
-        target: The last eval pass.
-    """
-
+    run: Run
     plan: Sequence[Planned]
     composition: Composition
-    setup: Setup
-    passes: Passes
-    domains: Mapping[str, Domain]
-    seed: int
-    budget: Budget
+    inputs: PixelInputs
     guard: Guard
     observer: Observer
-    reporter: Reporter
-    given_logits: Tensor | None = None
-    given_prior: Tensor | None = None
-    guide: Tensor | None = None
-    position: Position = field(default_factory=Position)
+    profiler: Profiler
+    may_save: Callable[[Callable[[], dict[str, Any]]], None]
+    validation: Validation = field(default_factory=Validation)
     target: Outputs | None = None
+    _state: TrainerState = field(default_factory=TrainerState)
 
-    def __post_init__(self) -> None:
-        self._prior = ClassPrior(even_shares(self.setup.classes, self.passes.runtime.device))
-
-    def run(self) -> None:
+    def train(self, snapshot: Mapping[str, Any] | None) -> None:
         """Leaves the model to keep in the network, and its outputs in `target`."""
-        position, fell_back = self.position, False
+        # By name, since another release may plan other stages around it.
+        names = [planned.stage.name for planned in self.plan]
+        first = names.index(self._restore(snapshot)) if snapshot else 0
         try:
-            for planned in self.plan[position.index :]:
-                if planned.stage.name != SOURCE:
+            for index in range(first, len(names)):
+                if names[index] != SOURCE:
                     self._meet_target()
-                self._run_stage(planned)
-                position.next_stage()
+                resumed = snapshot["learner"] if snapshot and index == first else None
+                with self.profiler.tracing(names[index]):
+                    self._run_stage(self.plan[index], self.plan[index + 1 :], resumed)
+                self._state.stage, self._state.epoch = None, 0
             self._meet_target()
             self.guard.check()
-        except Breakdown as breakdown:
-            if not position.source_ready:
-                raise InputError(
-                    f"source training broke down: {breakdown}. Lower source.learning_rate."
-                ) from None
-            if not self.guard.acts:
-                raise TrainingError(
-                    f"{breakdown}. With --guard off, there is no earlier model to keep."
-                ) from None
-            self.guard.fall_back(breakdown)
-            self.passes.use_features(self.setup.depth == "head")
-            fell_back = True
-        if fell_back or (self.given_logits is not None and not self.guard.trained):
-            self.target = self.passes.evaluate(self.domains["target"])
+        except Failure as failure:
+            self._fall_back(failure)
+        if self.run.given_logits is not None and not self.guard.trained:
+            self._evaluate_afresh()
 
-    def verdict(self) -> tuple[str, str]:
-        """The verdict and its reason."""
-        verdict, reason = self.guard.verdict()
-        return verdict, " ".join([*self.position.notes, reason])
+    def review(self) -> None:
+        """Evaluate and judge a model whose weights a hook changed after the last eval pass."""
+        self.guard.examine(self._evaluate_afresh(), "the last hook", early_statistics=False)
+        try:
+            self.guard.check()
+        except Failure as failure:
+            self._fall_back(failure)
 
-    def state_dict(self) -> dict[str, Any]:
-        target = self.target
-        return {
-            "position": vars(self.position),
-            "guard": self.guard.state_dict(),
-            "class_prior": self._prior.state_dict(),
-            "network": self.passes.network.state_dict(),
-            "target": target and (target.features, target.logits, target.backbone),
-            "plugins": {hook.plugin: hook() for hook in self.composition.hooks("state")},
-        }
+    def _fall_back(self, failure: Failure) -> None:
+        if not self._state.source_ready:
+            advice = "Lower source.learning_rate."
+            raise InputError(f"source training broke down: {failure}. {advice}") from None
+        if not self.guard.acts:
+            advice = "With --guard off, there is no earlier model to keep."
+            raise TrainingError(f"{failure}. {advice}") from None
+        self.guard.fall_back(failure)
+        self._evaluate_afresh()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        position = self.position = Position(**state["position"])
-        # By name, since another release may plan other stages around it.
-        assert position.stage
-        position.index = [each.stage.name for each in self.plan].index(position.stage["name"])
-        self.guard.load_state_dict(state["guard"])
-        if state["class_prior"]:
-            self._prior = ClassPrior(**state["class_prior"], say=self._say)
-        load_weights(self.passes.network, state["network"])
-        self.passes.use_features(False)
-        self.target = state["target"] and Outputs(*state["target"])
-        for hook in self.composition.hooks("state"):
-            hook().update(state["plugins"].get(hook.plugin, {}))
+    def _evaluate_afresh(self) -> Outputs:
+        pixels = plain_inputs(self.inputs, on_features=False)
+        self.inputs = plain_inputs(pixels, self.run.setup.depth == "head")
+        self.target = self.inputs.evaluate(self.run.domains["target"])
+        return self.target
 
     def _meet_target(self) -> None:
         """Once the source model is ready, see what it makes of the target."""
-        if self.position.source_ready:
+        if self._state.source_ready:
             return
-        self.position.source_ready = True
-        if domain := self.domains.get("target"):
-            seed_everything(self.seed, "target")
-            self.passes.use_features(self.setup.depth == "head")
-            target = self.passes.evaluate(domain)
-            if self.given_logits is not None:
-                target = Outputs(target.features, self.given_logits, target.backbone)
+        run, self._state.source_ready = self.run, True
+        if domain := run.domains.get("target"):
+            seed_everything(run.seed, "target")
+            self.inputs = plain_inputs(self.inputs, run.setup.depth == "head")
+            target = self.inputs.evaluate(domain)
+            if run.given_logits is not None:
+                target = replace(target, logits=run.given_logits)
             if not target.logits.isfinite().all():
                 raise InputError("the model's outputs are not finite. Check --mean and --std.")
             self.target = target
             self.guard.start(target)
-            self._prior = class_prior.settle(target, domain, self.passes, self.given_prior)
-            self._prior.say = self._say
-        self.observer.source_ready(self.target)
-        self.guard.cover()
+            run.prior.settle(target, domain, self.inputs)
+        self.observer.source_ready(self.target, self.inputs.evaluate)
+        self.guard.cover(backbone=not self.inputs.on_features)
 
-    def _run_stage(self, planned: Planned) -> None:
-        position = self.position
+    def _run_stage(self, planned: Planned, later: Sequence[Planned], resumed: Any) -> None:
+        run, state, device = self.run, self._state, self.inputs.runtime.device
         hooks = self.composition.in_stage(planned.stage.name, planned.plugins)
-        if position.stage is None:
-            if (started := self._start(planned.stage, hooks)) is None:
+        if state.stage is None:
+            if (started := self._start(planned.stage, hooks, later)) is None:
                 return
-            position.stage = started.model_dump()
-        stage = Stage.model_validate(position.stage)
-        self.passes.use_features(stage.depth == "head")
-        self.guard.cover()
-        if not position.epoch and self._refresh_statistics(stage):
-            self.target = self.passes.evaluate(self.domains["target"], exact=False)
-        modules = self._modules(stage, hooks)
-        domains, held = dict(self.domains), None
-        if stage.validate_source and (held := domains.get("validation")) is None:
-            domains["source"], held = validation.hold_out(domains["source"], self.seed)
-        steps = Iterations(
-            stage, self.setup, self.passes, domains, modules, hooks, self.seed, self._prior
+            state.stage = started.model_dump()
+        stage = Stage.model_validate(state.stage)
+        self.inputs = plain_inputs(self.inputs, stage.on_features)
+        self.guard.cover(backbone=not stage.on_features)
+        if not state.epoch and self._refresh_statistics(self._context(stage, hooks)):
+            self.target = self.inputs.evaluate(run.domains["target"], exact=False)
+
+        seed_everything(run.seed, stage.name, "modules")
+        modules = stage_start.extra_modules(
+            self._context(stage, hooks), hooks, state.modules, device
         )
-        steps.optimizer.state = position.optimizer
+        adapters = stage_start.adapters(self._context(stage, hooks), hooks, device)
+        trained = modules | {stage_start.ADAPTERS: adapters}
+        plan = self._context(stage, hooks, trained).plan(frozenset(adapters.adapted.values()))
+        self.inputs = inputs_for(plan, self.inputs, bool(adapters or stage.feature_maps))
+        own = planning.own_augmentations(self.composition)
+        planning.check_fit(stage, own, plan.network)
+        domains = self.validation.hold_out(stage, run.domains, run.seed)
+        batches = Batches(stage, domains, self.inputs, own, run.seed)
+        learner = Learner(
+            plan, run.setup, self.inputs, hooks, modules, adapters, run.prior, batches.per_epoch
+        )
+        if resumed:
+            learner.load_state_dict(resumed)
+        changes_network = bool(self.target and (stage.trains or adapters))
 
-        while position.epoch < stage.epochs:
+        while state.epoch < stage.epochs:
             started_at = time.perf_counter()
-            seed_everything(self.seed, stage.name, position.epoch)
-            context = self._context(stage, modules, hooks)
-            labels = context.pseudo_labels() if self.target else None
-            totals = self._run_epoch(context, labels, steps, held)
-            position.epoch += 1
-            if self.budget.is_spent(stage):
-                self._say(f"The budget ended {stage.name} in epoch {position.epoch}.")
-                stage = stage.but(epochs=position.epoch)
-                position.stage = stage.model_dump()
-            if labels and position.epoch == stage.epochs:
-                self._finish(self._context(stage, modules, hooks), labels, hooks)
-            health = self._examine(
-                stage, learnt=bool(totals.means("losses") or hooks["finish_stage"])
-            )
-            figures = totals.means("figures") | health.figures
+            seed_everything(run.seed, stage.name, state.epoch)
+            labels = self._context(stage, hooks, modules).pseudo_labels() if self.target else None
+            losses, figures = self._run_epoch(learner, batches, labels)
+            state.epoch += 1
+            if run.budget.is_spent(stage):
+                run.notes.say(f"The budget ended {stage.name} in epoch {state.epoch}.")
+                stage = stage.but(epochs=state.epoch)
+                state.stage = stage.model_dump()
+            learner.pause(last=state.epoch == stage.epochs)
+            if labels and state.epoch == stage.epochs:
+                self._finish(self._context(stage, hooks, modules), hooks, labels)
+            learnt = bool(losses or hooks["finish_stage"])
+            health = self._examine(stage, later, learnt) if changes_network else Health({})
+            figures |= health.figures
             with torch.no_grad():
-                for hook in hooks["after_epoch"]:
-                    figures |= hook(context=self._context(stage, modules, hooks)) or {}
-            if held and position.best:
-                figures["source_accuracy"] = position.best["accuracy"]
-            record = {"stage": stage.name, "epoch": position.epoch, "epochs": stage.epochs}
-            record |= {"seconds": time.perf_counter() - started_at}
-            self.observer.epoch_done(
-                {**record, "losses": totals.means("losses"), **figures}, self.target
-            )
+                for more, _ in hooks["after_epoch"](context=self._context(stage, hooks, modules)):
+                    figures |= more
+            record = {"stage": stage.name, "epoch": state.epoch, "epochs": stage.epochs}
+            record |= {"seconds": time.perf_counter() - started_at, "losses": losses}
+            self.observer.epoch_done(record | figures | self.validation.figures(), self.target)
             self.guard.check(health)
-            position.modules |= {name: module.state_dict() for name, module in modules.items()}
-            self.observer.may_save(self)
+            state.modules |= {name: module.state_dict() for name, module in modules.items()}
+            self.may_save(lambda: self._snapshot(learner))
 
-        if held and position.best:
-            load_weights(self.passes.network, position.best.pop("weights"))
-        position.finished.append(stage.name)
-        if self.target and stage.trains:
-            self.observer.stage_done(stage, self.target)
+        self.validation.keep_best(plan.network)
+        self.inputs = plain_inputs(self.inputs, self.inputs.on_features)
+        state.finished.append(stage.name)
+        if self.target and changes_network:
+            self.observer.stage_done(stage, self.target, self.inputs.evaluate)
 
-    def _start(self, stage: Stage, hooks: Hooks) -> Stage | None:
+    def _start(self, stage: Stage, hooks: StageHooks, later: Sequence[Planned]) -> Stage | None:
         """The stage as its hooks and the budget leave it, or None if it is skipped."""
         if not stage.epochs:
             return None
-        untouched = self.passes.copied_weights() if hooks["start_stage"] else {}
-        decided = self._decided(stage, hooks)
-        fitted = decided and self._within_budget(decided)
+        network, notes, backbone = self.inputs.network, self.run.notes, not self.inputs.on_features
+        untouched = copied_weights(network, backbone) if hooks["start_stage"].hooks else {}
+        seed_everything(self.run.seed, stage.name, "start")
+        decision, fitted = stage_start.decided(self._context(stage, hooks), hooks), None
+        if isinstance(decision, Stage):
+            fitted = self.run.budget.fitted(decision, [each.stage for each in later])
+            if fitted is None and stage.name == SOURCE:
+                raise InputError("--budget leaves no time to train the source model. Raise it.")
+            if fitted is not decision:
+                notes.say(
+                    f"The budget {'shortened' if fitted else 'left no time for'} {stage.name}."
+                )
+        elif decision and not stage.optional:
+            notes.say(f"Skipped {stage.name}: {decision}.")
         if fitted is None and untouched:  # A hook may have prepared the network for it.
-            load_weights(self.passes.network, untouched)
+            load_weights(network, untouched)
         return fitted
-
-    def _decided(self, stage: Stage, hooks: Hooks) -> Stage | None:
-        seed_everything(self.seed, stage.name, "start")
-        for hook in hooks["start_stage"]:
-            with torch.no_grad():
-                decision = hook(context=self._context(stage, {}, hooks))
-            if isinstance(decision, str):
-                if decision and not stage.optional:
-                    self._say(f"Skipped {stage.name}: {decision}.")
-                return None
-            stage = decision or stage
-        return stage
-
-    def _within_budget(self, stage: Stage) -> Stage | None:
-        later = [planned.stage for planned in self.plan[self.position.index + 1 :]]
-        fitted = self.budget.fitted(stage, later)
-        if fitted is None and stage.name == SOURCE:
-            raise InputError("--budget leaves no time to train the source model. Raise it.")
-        if fitted is not stage:
-            self._say(f"The budget {'shortened' if fitted else 'left no time for'} {stage.name}.")
-        return fitted
-
-    @torch.no_grad()
-    def _finish(self, context: Context, labels: PseudoLabels, hooks: Hooks) -> None:
-        self._refresh_statistics(context.stage)
-        self.passes.network.eval()
-        for hook in hooks["finish_stage"]:
-            hook(context=context, labels=labels)
-
-    def _refresh_statistics(self, stage: Stage) -> bool:
-        """Whether the stage has any to refresh."""
-        share = self._prior.statistics_share(stage) * stage.refresh_statistics
-        if layers := learning_statistics(self.passes.network, stage, share):
-            target = self.domains["target"]
-            sample = target.subset(target.sample(_STATISTICS_SAMPLE))
-            self.passes.with_own_statistics(sample, layers, keep=True)
-        return bool(layers)
-
-    @property
-    def _say(self) -> Callable[[str], None]:
-        """It holds no reference to the trainer, which would then outlive its run in a cycle."""
-        notes, reporter = self.position.notes, self.reporter
-
-        def say(note: str) -> None:
-            notes.append(note)
-            reporter.say(note, "bold")
-
-        return say
-
-    def _modules(self, stage: Stage, hooks: Hooks) -> dict[str, nn.Module]:
-        seed_everything(self.seed, stage.name, "modules")
-        modules: dict[str, nn.Module] = {}
-        for hook in hooks["modules"]:
-            for name, module in hook(context=self._context(stage, {}, hooks)).items():
-                if name in modules or name in PARTS:
-                    raise hook.fault(f"the module name {name} is taken")
-                modules[name] = module.to(self.passes.runtime.device)
-                if name in self.position.modules:
-                    module.load_state_dict(self.position.modules[name])
-        return modules
-
-    def _context(self, stage: Stage, modules: Mapping[str, nn.Module], hooks: Hooks) -> Context:
-        position, classes = self.position, self.setup.classes
-        unseen = Outputs(torch.empty(0, self.passes.network.feature_width), torch.empty(0, classes))
-        return Context(
-            setup=self.setup,
-            stage=stage,
-            epoch=position.epoch,
-            target=self.target or unseen,
-            modules=modules,
-            guide=self.guide,
-            finished=tuple(position.finished),
-            say=self._say,
-            affords=self.budget.affords,
-            _prior=self._prior,
-            _passes=self.passes,
-            _domains=self.domains,
-            _labelers=hooks["pseudo_labels"],
-        )
 
     def _run_epoch(
-        self, context: Context, labels: PseudoLabels | None, steps: Iterations, held: Domain | None
-    ) -> Totals:
-        stage, epoch, totals, detail = context.stage, context.epoch, Totals(), ""
-        images = sum(batch_size(stage, stream) for stream in stage.streams.values())
-        first, last = epoch * steps.per_epoch, (epoch + 1) * steps.per_epoch - 1
+        self, learner: Learner, batches: Batches, labels: PseudoLabels | None
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """The means of its losses, and of the hooks' figures."""
+        stage, epoch, count = learner.plan.stage, self._state.epoch, batches.per_epoch
+        indices, losses, figures = range(epoch * count, (epoch + 1) * count), Means(), Means()
         # Reading a loss makes the host wait for a GPU.
-        every = 1 if self.passes.runtime.device.type == "cpu" else _STEPS_BETWEEN_CHECKS_ON_A_GPU
-        steps.reset_modes()
-        title = f"{stage.name} {epoch + 1}/{stage.epochs}"
-        with self.reporter.task(title, images * steps.per_epoch) as advance:
-            for index in range(first, last + 1):
-                steps.run(index, labels, totals)
-                if (last - index) % every == 0:
-                    detail = _checked(totals.means("losses"), steps.term_owners, context)
-                    if self.budget.is_spent(stage):
+        every = 1 if self.inputs.runtime.device.type == "cpu" else _STEPS_BETWEEN_CHECKS_ON_A_GPU
+        title, detail = f"{stage.name} {epoch + 1}/{stage.epochs}", ""
+        with self.inputs.reporter.task(title, batches.images * count) as advance:
+            for index, drawn in zip(indices, batches.drawn(indices), strict=True):
+                terms, more = learner.step(index, drawn, labels)
+                losses.add(terms)
+                figures.add(more.items())
+                self.profiler.step()
+                if (indices[-1] - index) % every == 0:
+                    when = f"epoch {epoch + 1} of {stage.name}"
+                    detail = _checked(losses.read(), learner.term_owners, when)
+                    if self.run.budget.is_spent(stage):
                         break
-                advance(images, detail)
-                if held and validation.is_due(index + 1, steps.total):
-                    validation.validate(self.passes, held, self.position.best)
-                    steps.reset_modes()
-        return totals
+                advance(batches.images, detail)
+                if self.validation.is_due(index + 1, count * stage.epochs):
+                    learner.pause()
+                    self.validation.validate(self.inputs)
+        return losses.read(), figures.read()
 
-    def _examine(self, stage: Stage, learnt: bool) -> Health:
+    @torch.no_grad()
+    def _finish(self, context: TrainingContext, hooks: StageHooks, labels: PseudoLabels) -> None:
+        self._refresh_statistics(context)
+        context.network.eval()
+        hooks["finish_stage"](context=context, labels=labels)
+
+    def _refresh_statistics(self, context: TrainingContext) -> bool:
+        """Whether the stage has any to refresh."""
+        if layers := context.stage.refresh_statistics and context.plan().learning_statistics:
+            target = self.run.domains["target"]
+            pixels = target.cache.peek(target.rows[target.sample(_STATISTICS_SAMPLE)])
+            self.inputs.runtime.with_own_statistics(context.network, pixels, layers, keep=True)
+        return bool(layers)
+
+    def _examine(self, stage: Stage, later: Sequence[Planned], learnt: bool) -> Health:
         """The epoch's one eval pass, which serves the guard, the metrics and the next labels."""
-        if not self.target or not stage.trains:
-            return Health({})
-        position, domain = self.position, self.domains["target"]
+        state = self._state
         # A stage's last pass may become the run's predictions, which must be the saved model's.
-        last = position.epoch == stage.epochs
-        if last and any(each.stage.depth == "head" for each in self.plan[position.index + 1 :]):
-            self.target = self.passes.evaluate_and_cache(domain)
-        else:
-            self.target = self.passes.evaluate(domain, exact=last)
-        when = f"epoch {position.epoch} of {stage.name}"
+        last = state.epoch == stage.epochs
+        if last and any(each.stage.on_features for each in later):
+            self.inputs = plain_inputs(self.inputs, on_features=True)
+        self.target = self.inputs.evaluate(self.run.domains["target"], exact=last)
         share = 1 if stage.batch_statistics is None else stage.batch_statistics
-        opening = last and set(position.finished) <= {SOURCE}
-        early_statistics = opening and not learnt and share < 1
-        return self.guard.examine(self.target, when, self._supervision, early_statistics)
+        early_statistics = last and set(state.finished) <= {SOURCE} and not learnt and share < 1
+        when = f"epoch {state.epoch} of {stage.name}"
+        return self.guard.examine(self.target, when, early_statistics)
 
-    @property
-    def _supervision(self) -> Supervision:
-        adapting = (each.stage for each in self.plan if each.stage.name != SOURCE)
-        roles = {stream.data for stage in adapting for stream in stage.streams.values()}
-        return Supervision("source" in roles, "labeled_target" in self.domains)
+    def _context(
+        self, stage: Stage, hooks: StageHooks, modules: Mapping[str, nn.Module] | None = None
+    ) -> TrainingContext:
+        run, network, state = self.run, self.inputs.network, self._state
+        unseen = Outputs(torch.empty(0, network.feature_width), torch.empty(0, run.setup.classes))
+        return TrainingContext(
+            *(run, self.inputs, hooks, run.setup, stage, state.epoch, network),
+            target=self.target or unseen,
+            guide=run.guide,
+            finished=tuple(state.finished),
+            modules=modules or {},
+        )
+
+    def _snapshot(self, learner: Learner) -> dict[str, Any]:
+        target, owners = self.target, self._owners()
+        return {name: owner.state_dict() for name, owner in owners.items()} | {
+            "state": vars(self._state),
+            "notes": self.run.notes.said,
+            "learner": learner.state_dict(),
+            "target": target and (target.features, target.logits, target.backbone),
+            "plugins": {hook.plugin: kept for kept, hook in self.composition["state"]()},
+        }
+
+    def _restore(self, snapshot: Mapping[str, Any]) -> str:
+        """Returns the name of the stage that was running."""
+        for name, owner in self._owners().items():
+            owner.load_state_dict(snapshot[name])
+        self._state, self.run.notes.said = TrainerState(**snapshot["state"]), snapshot["notes"]
+        self.inputs = plain_inputs(self.inputs, on_features=False)
+        self.target = snapshot["target"] and Outputs(*snapshot["target"])
+        for kept, hook in self.composition["state"]():
+            kept.update(snapshot["plugins"].get(hook.plugin, {}))
+        return snapshot["state"]["stage"]["name"]
+
+    def _owners(self) -> dict[str, Any]:
+        owners = self.inputs.network, self.guard, self.run.prior, self.validation
+        return dict(zip(("network", "guard", "class_prior", "validation"), owners, strict=True))
 
 
-def _checked(losses: Mapping[str, float], owners: Mapping[str, str], context: Context) -> str:
+def _checked(losses: Mapping[str, float], owners: Mapping[str, str], when: str) -> str:
     """The losses as a line of progress, if all are finite."""
     for name, loss in losses.items():
         if not math.isfinite(loss):
-            raise Breakdown(
-                f"the term {name} from the losses hook of {owners[name]} became {loss}, "
-                f"in epoch {context.epoch + 1} of {context.stage.name}"
+            owner = owners[name]
+            raise Failure(
+                f"the term {name} from the losses hook of {owner} became {loss}, in {when}"
             )
     return "  ".join(f"{name} {loss:.3f}" for name, loss in losses.items())

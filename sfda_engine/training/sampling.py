@@ -13,11 +13,15 @@ import torch
 from torch import Tensor
 
 from sfda_engine import ranks
-from sfda_engine.training.stage import Stage, Stream
+from sfda_engine.hooks.stage import Stage, Stream
 
 
 def derived_seed(*place: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(place).encode()).digest()[:4])
+
+
+def generator(*place: object) -> torch.Generator:
+    return torch.Generator().manual_seed(derived_seed(*place))
 
 
 def seed_everything(*place: object) -> None:
@@ -69,6 +73,6 @@ class Sampler:
     def batch(self, step: int) -> Tensor:
         lap, index = divmod(step, self._per_pass)
         if self._order is None or self._order[0] != lap:
-            generator = torch.Generator().manual_seed(derived_seed(*self._place, lap))
-            self._order = lap, torch.randperm(self._count, generator=generator).repeat(self._copies)
+            order = torch.randperm(self._count, generator=generator(*self._place, lap))
+            self._order = lap, order.repeat(self._copies)
         return self._order[1][index * self._size : (index + 1) * self._size]

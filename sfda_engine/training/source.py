@@ -3,9 +3,10 @@
 from torch import Tensor
 from torch.nn import functional as F
 
-from sfda_engine.hookspecs import hookimpl
-from sfda_engine.training.stage import Setup, Stage
-from sfda_engine.training.step import Step
+from sfda_engine.hooks.marks import hookimpl
+from sfda_engine.hooks.setup import Setup
+from sfda_engine.hooks.stage import Stage
+from sfda_engine.hooks.step import Step
 
 
 def supervised_loss(logits: Tensor, labels: Tensor) -> Tensor:
@@ -16,7 +17,7 @@ def supervised_loss(logits: Tensor, labels: Tensor) -> Tensor:
 class SourceTraining:
     @hookimpl
     def stages(self, setup: Setup) -> list[Stage]:
-        return [setup.source_stage(validate_source=True)]
+        return [] if setup.trained else [setup.source_stage(validate_source=True)]
 
     @hookimpl
     def losses(self, step: Step) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ from sfda_engine import InputError
 from sfda_engine.api.adaptation import execute
 from sfda_engine.api.request import request
 from sfda_engine.progress import Reporter
-from sfda_engine.training.snapshots import Snapshots
+from sfda_engine.results.snapshots import Snapshots
 
 
 def contents(folder):

@@ -15,8 +15,8 @@ from sfda_engine.benchmarking.suites import SUITES
 from sfda_engine.benchmarking.table import Line, Score, Table, ensemble_pick
 from sfda_engine.benchmarking.tasks import find_tasks
 from sfda_engine.progress import Reporter
+from sfda_engine.results import snapshots
 from sfda_engine.testing import toy
-from sfda_engine.training import snapshots
 
 BRIEF = {"backbone": "lenet-bn", "image_size": 16, "epochs": 2, "set": {"source.epochs": 2}}
 

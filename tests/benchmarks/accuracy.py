@@ -20,8 +20,8 @@ from timing import data_folder
 from torch.nn import functional as F
 
 import sfda_engine
-from sfda_engine.data.bank import Bank
 from sfda_engine.data.classes import classes_of, match_labels
+from sfda_engine.data.image_cache import ImageCache
 from sfda_engine.data.sources import open_images
 from sfda_engine.model.assembly import ModelOptions
 from sfda_engine.model.formats import import_network
@@ -66,9 +66,9 @@ def linear_model(source, seed):
         imported = import_network(str(path.with_suffix(".new")), ModelOptions("resnet50"))
         runtime = Runtime.choose("cpu", "float32", imported.preprocessing)
         runtime.place(imported.network)
-        bank = Bank(images, imported.preprocessing, Reporter(quiet=True))
+        cache = ImageCache(images, imported.preprocessing, Reporter(quiet=True))
         features, labels = (
-            bank.features(runtime.encoder(imported.network)),
+            cache.features(runtime.encoder(imported.network)),
             match_labels(images, classes),
         )
         optimizer = torch.optim.SGD(model.fc.parameters(), 0.01, momentum=0.9, weight_decay=1e-4)

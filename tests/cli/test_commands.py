@@ -74,7 +74,7 @@ def test_train_adapt_predict_and_evaluate(call, tmp_path):
         ("--target photos", "Add --checkpoint"),
         ("--checkpoint MODEL --target nowhere", "no folder or file nowhere"),
         ("--checkpoint MODEL --target empty", "holds no images"),
-        ("--checkpoint nowhere.pt --target photos", "no file nowhere.pt"),
+        ("--checkpoint nowhere.pt --target photos", "no file or folder nowhere.pt"),
         ("--checkpoint MODEL --target photos --classes two.txt", "predicts 3 classes"),
         ("--checkpoint MODEL --target photos --classes other.txt", "lacks: slant"),
         ("--out MODEL", "holds another run"),

@@ -11,8 +11,8 @@ import sfda_engine
 from sfda_engine import InputError
 from sfda_engine.data.bit_depth import surveyed
 from sfda_engine.data.decoding import decode_row
-from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.data.sources import open_images
+from sfda_engine.hooks.preprocessing import Preprocessing
 
 PLAIN = Preprocessing(image_size=8, mean=(0,), std=(1,))
 COLOURS = np.random.default_rng(0).integers(256, size=(3, 8, 8, 3))

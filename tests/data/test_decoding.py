@@ -8,7 +8,7 @@ from torchvision import transforms
 
 from helpers import close
 from sfda_engine.data import decoding, pixel_store
-from sfda_engine.data.preprocessing import Preprocessing
+from sfda_engine.hooks.preprocessing import Preprocessing
 
 PLAIN = Preprocessing(image_size=16, mean=(0,), std=(1,))
 RED, BLUE = (200, 30, 30), (30, 30, 200)

@@ -7,9 +7,9 @@ from PIL import Image
 from helpers import flip_a_byte, image_tree
 from sfda_engine import load_model
 from sfda_engine.data import feature_cache
-from sfda_engine.data.bank import Bank, Encoder
-from sfda_engine.data.preprocessing import Preprocessing
+from sfda_engine.data.image_cache import Encoder, ImageCache
 from sfda_engine.data.sources import open_images
+from sfda_engine.hooks.preprocessing import Preprocessing
 from sfda_engine.model.runtime import Runtime
 from sfda_engine.progress import Reporter
 
@@ -21,9 +21,9 @@ def test_the_key_covers_files_preprocessing_weights_and_statistics(stripes, tmp_
 
     def bank_and_encoder():
         encoder = Runtime.choose("cpu", "float32", preprocessing).encoder(network)
-        return Bank(open_images(folder), preprocessing, Reporter(quiet=True)), encoder
+        return ImageCache(open_images(folder), preprocessing, Reporter(quiet=True)), encoder
 
-    first = Bank.features(*bank_and_encoder())
+    first = ImageCache.features(*bank_and_encoder())
     if change == "file":
         Image.new("L", (16, 16)).save(folder / "down/001.png")
     elif change == "preprocessing":
@@ -31,8 +31,8 @@ def test_the_key_covers_files_preprocessing_weights_and_statistics(stripes, tmp_
     elif change:
         norm = network.backbone[0][1]
         (norm.weight if change == "weight" else norm.running_mean).data += 0.1
-    assert Bank.not_encoded(*bank_and_encoder()) == {None: 0, "file": 1}.get(change, 24)
-    assert Bank.features(*bank_and_encoder()).equal(first) == (change is None)
+    assert ImageCache.not_encoded(*bank_and_encoder()) == {None: 0, "file": 1}.get(change, 24)
+    assert ImageCache.features(*bank_and_encoder()).equal(first) == (change is None)
 
 
 def encoded(folder):
@@ -44,9 +44,9 @@ def encoded(folder):
         return pixels.flatten(1).float()
 
     preprocessing = Preprocessing(image_size=16, mean=(0,), std=(1,))
-    bank = Bank(open_images(folder), preprocessing, Reporter(quiet=True))
-    features = bank.features(Encoder("flatten", encode))
-    assert features.equal(bank.pixels().take(torch.arange(len(features))).flatten(1).float())
+    cache = ImageCache(open_images(folder), preprocessing, Reporter(quiet=True))
+    features = cache.features(Encoder("flatten", encode))
+    assert features.equal(cache.pixels().take(torch.arange(len(features))).flatten(1).float())
     return len(computed)
 
 

@@ -14,7 +14,7 @@ from sfda_engine import InputError
 from sfda_engine.data.bit_depth import surveyed
 from sfda_engine.data.class_lists import read_classes
 from sfda_engine.data.classes import classes_of, match_labels
-from sfda_engine.data.shares import read_shares
+from sfda_engine.data.prior_files import read_class_prior
 from sfda_engine.data.source_predictions import read_source_predictions
 from sfda_engine.data.sources import open_images
 from sfda_engine.data.tables import as_csv, read_rows
@@ -176,7 +176,7 @@ def test_a_class_file_keeps_its_order(tmp_path):
 )
 def test_class_shares(tmp_path, text):
     (tmp_path / "s.csv").write_bytes(text.encode())
-    close(read_shares(tmp_path / "s.csv", [*CLASSES, "bird"]), [0.75, 0.25, 0])
+    close(read_class_prior(tmp_path / "s.csv", [*CLASSES, "bird"]), [0.75, 0.25, 0])
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_class_shares(tmp_path, text):
 def test_bad_class_shares(tmp_path, text, message):
     (tmp_path / "s.csv").write_text(text)
     with pytest.raises(InputError, match=message):
-        read_shares(tmp_path / "s.csv", CLASSES)
+        read_class_prior(tmp_path / "s.csv", CLASSES)
 
 
 def test_source_predictions_from_a_spreadsheet(tmp_path):
@@ -374,7 +374,7 @@ def test_a_number_may_be_part_of_a_name(tmp_path, names):
 def test_counts_with_separators(tmp_path, first, second, share):
     (tmp_path / "s.csv").write_text(f'dog,"{first}"\ncafé cat,"{second}"')
     if share:
-        close(read_shares(tmp_path / "s.csv", CLASSES)[0], share)
+        close(read_class_prior(tmp_path / "s.csv", CLASSES)[0], share)
     else:
         with pytest.raises(InputError, match="may be 1200 or a fraction"):
-            read_shares(tmp_path / "s.csv", CLASSES)
+            read_class_prior(tmp_path / "s.csv", CLASSES)

@@ -8,11 +8,11 @@ import typer.main
 
 import sfda_engine
 from sfda_engine.cli.main import app
-from sfda_engine.hookspecs import Hooks
+from sfda_engine.hooks.specs import Hooks
+from sfda_engine.hooks.stage import Recipe
 from sfda_engine.plugin.composition import HOOKS
 from sfda_engine.plugin.discovery import find
 from sfda_engine.training.health import GuardSettings
-from sfda_engine.training.stage import Recipe
 
 DOCS = Path(__file__).parents[2] / "docs"
 

@@ -10,7 +10,7 @@ from PIL import Image
 import sfda_engine
 from helpers import NAMES, close, image_tree, responsive, shaken
 from sfda_engine import InputError
-from sfda_engine.data.preprocessing import Preprocessing
+from sfda_engine.hooks.preprocessing import Preprocessing
 from sfda_engine.model.guides import load_guide
 from sfda_engine.model.runtime import Runtime
 

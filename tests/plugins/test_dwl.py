@@ -9,7 +9,7 @@ from sfda_plugins.dwl import maths
 
 
 def moments(features, labels):
-    found = maths.Moments(2, 2, torch.device("cpu"))
+    found = maths.Moments(2, 2)
     for row, label in zip(features, labels, strict=True):
         found.add(torch.tensor([row]), torch.tensor([label]))
     return found

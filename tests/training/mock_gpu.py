@@ -63,6 +63,8 @@ def _run(operation, arguments, options):
     if not there and not ends_there:
         return operation(*arguments, **options)
     here = [x for x in tensors if not isinstance(x, OnDevice)]
+    if ends_there and options.get("dtype") == torch.float64:
+        raise TypeError(f"{operation} asks for float64, which MPS lacks")
     if _waits(operation, arguments, options, here, ends_there):
         ours = [f for f in traceback.extract_stack() if "sfda_" in f.filename]
         waits.append(f"{operation} at {ours[-1].filename}:{ours[-1].lineno}" if ours else operation)

@@ -6,21 +6,22 @@ import timm
 import torch
 
 import sfda_engine
-from helpers import BUILT_IN, history, plugin_file, weights
-from sfda_engine.training.iteration import Iterations
+from helpers import BUILT_IN, ROOT, history, plugin_file, weights
+from sfda_engine.training.step import Learner
 
 
 @pytest.fixture
 def waits(monkeypatch):
     """What the host waited for within steps, apart from each stage's first, which fills caches."""
-    noted, run = set(), Iterations.run
+    noted, run = set(), Learner.step
 
     def watched(steps, index, *arguments):
         mock_gpu.waits.clear()
-        run(steps, index, *arguments)
+        found = run(steps, index, *arguments)
         noted.update(mock_gpu.waits if index else ())
+        return found
 
-    monkeypatch.setattr(Iterations, "run", watched)
+    monkeypatch.setattr(Learner, "step", watched)
     return noted
 
 
@@ -32,7 +33,7 @@ def on_both(work):
 
 
 def assert_alike(first, second):
-    torch.testing.assert_close(first, second, atol=2e-3, rtol=1e-2)
+    torch.testing.assert_close(first, second, atol=2e-5, rtol=1e-4)
 
 
 def test_the_mock_notices_waits_and_mixed_devices(run, tmp_path, waits):
@@ -52,7 +53,7 @@ def test_the_mock_notices_waits_and_mixed_devices(run, tmp_path, waits):
             run(plugin=losses("mixing", "{'a': (x * torch.ones(3)).sum()}"), device="mock")
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [*BUILT_IN, *(f"{ROOT}/examples/{x}.py" for x in ("lora", "sam"))])
 def test_a_plugin_trains_as_on_the_cpu_and_never_waits_in_a_step(bench, waits, name):
     made = bench(name, *["self-training"] * (name == "propagation"))
     assert_alike(*on_both(lambda device: made.run(device=device)))

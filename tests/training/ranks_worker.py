@@ -10,18 +10,18 @@ import sfda_engine
 from sfda_engine import ranks
 from sfda_engine.training.loop import Trainer
 
-folder, run = Path(sys.argv[1]), Trainer.run
+folder, run = Path(sys.argv[1]), Trainer.train
 found = {}
 
 
-def run_and_keep(trainer):
-    run(trainer)
-    found[name] = trainer.passes.network.state_dict()
+def run_and_keep(trainer, snapshot):
+    run(trainer, snapshot)
+    found[name] = trainer.inputs.network.state_dict()
 
 
 with (
     ranks.joined("cpu"),
-    mock.patch.object(Trainer, "run", run_and_keep),
+    mock.patch.object(Trainer, "train", run_and_keep),
 ):
     for name, options in torch.load(folder / "runs.pt", weights_only=False).items():
         sfda_engine.adapt(out=folder / name, **options | {"guard": "off"})

@@ -5,14 +5,15 @@ import pytest
 
 import sfda_engine
 from helpers import changed, weights
-from sfda_engine import InputError, Setup
+from sfda_engine import InputError
+from sfda_engine.api.recipe import rehearsal
 from sfda_engine.training.budget import Budget
 from sfda_engine.training.estimate import Costs
 
 
 def test_a_budget_shortens_stages_in_proportion(monkeypatch):
     monkeypatch.setattr(time, "time", lambda: 0)
-    setup = Setup(3, {"target": 640}, "all", "all", False, (3, 32, 32), False, True)
+    setup = rehearsal({"target": 640}, "all")
     costs, stage = Costs(setup, exact=0, forward=0.01), setup.adapt_stage(epochs=10, depth="all")
 
     def fitted(share, later=()):

@@ -7,7 +7,8 @@ import sys
 import pytest
 
 import sfda_engine
-from helpers import ROOT, history
+from helpers import ROOT, blocks, history
+from sfda_engine.testing import check_plugin
 
 FIRST_RELEASE = "26a6d99"
 INTERRUPTED_RUNS = """
@@ -19,8 +20,10 @@ def save_and_stop(snapshots, state, save=Snapshots.save):
     save(snapshots, state)
     raise KeyboardInterrupt
 
+model, source, target = "model", f"{sys.argv[1]}/source.npz", f"{sys.argv[1]}/target.npz"
+sfda_engine.train_source(source, backbone="lenet-bn", image_size=16, epochs=20, out=model)
+sfda_engine.adapt(model, target, plugin="shot", epochs=2, out="finished", quiet=True)
 Snapshots.save, Snapshots.due = save_and_stop, True
-model, source, target = (f"{sys.argv[1]}/{name}" for name in ("model", "source.npz", "target.npz"))
 training = {"source": source, "backbone": "lenet-bn", "image_size": 16, "set": {"source.epochs": 9}}
 for name, options in {
     "dipe": {"plugin": "dipe", "checkpoint": model, "epochs": 3},
@@ -57,3 +60,16 @@ def test_its_runs_resume_and_its_configs_repeat(interrupted, stripes, tmp_path, 
     assert sfda_engine.evaluate(folder, stripes / "target.npz").accuracy == resumed.accuracy_after
     again = sfda_engine.adapt(config=folder / "config.toml", out=tmp_path, quiet=True)
     assert resumed.verdict == again.verdict == "adapted"
+
+
+def test_its_finished_run_predicts_and_reports(interrupted, stripes, tmp_path):
+    folder = interrupted / "finished"
+    written = (folder / "predictions.csv").read_text()
+    assert sfda_engine.predict(folder, stripes / "target.npz").csv() == written
+    assert sfda_engine.report([folder], out=tmp_path / "page.html")[0].verdict == "adapted"
+
+
+def test_its_manuals_plugin_keeps_the_rules(interrupted, tmp_path):
+    plugin = tmp_path / "teacher.py"
+    plugin.write_text(blocks(interrupted / "docs/writing-a-plugin.md", "python")[0])
+    check_plugin(plugin)

@@ -2,6 +2,7 @@ import gc
 import mmap
 import platform
 import weakref
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -15,13 +16,32 @@ SIZE = 2**29
 with_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
 
 
+@contextmanager
+def as_a_command(device="cpu"):
+    token = heap._owned.set(True)
+    with reusing_memory(device):
+        yield
+    heap._owned.reset(token)
+
+
+@with_glibc
+def test_a_callers_process_and_a_gpus_are_left_alone(run, monkeypatch):
+    reserved = []
+    monkeypatch.setattr(heap._Heap, "reserve", lambda _: reserved.append(True))
+    run()
+    with as_a_command("cuda"):
+        assert not reserved
+    with as_a_command():
+        assert reserved
+
+
 def resident():
     return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
 
 @with_glibc
 def test_freed_memory_is_kept_within_a_job_and_given_back_after_it():
-    with reusing_memory():
+    with as_a_command():
         torch.ones(SIZE, dtype=torch.uint8)
         release_gaps()
         kept = resident()
@@ -31,7 +51,7 @@ def test_freed_memory_is_kept_within_a_job_and_given_back_after_it():
 @with_glibc
 def test_no_more_is_kept_than_the_limit(monkeypatch):
     monkeypatch.setattr(heap, "KEPT_BYTES", SIZE // 4)
-    with reusing_memory():
+    with as_a_command():
         before = resident()
         torch.ones(2 * SIZE, dtype=torch.uint8)
         assert resident() < before + SIZE
@@ -39,7 +59,7 @@ def test_no_more_is_kept_than_the_limit(monkeypatch):
 
 @with_glibc
 def test_gaps_that_appear_in_steady_work_are_given_back():
-    with reusing_memory():
+    with as_a_command():
         for _ in range(10):
             release_gaps()
         size = resident()

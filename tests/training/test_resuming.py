@@ -12,8 +12,8 @@ import pytest
 import sfda_engine
 from helpers import changed, cli, command, history, plugin_file, weights
 from sfda_engine import InputError
+from sfda_engine.results import snapshots
 from sfda_engine.testing import toy
-from sfda_engine.training import snapshots
 
 EPOCHS = 30
 

@@ -14,7 +14,7 @@ from helpers import changed, close, history, plugin_file, weights
 from sfda_engine.functional import centroid_labels
 from sfda_engine.model.backbones import backbone_stages
 from sfda_engine.model.prefix import Cut
-from sfda_engine.training import passes
+from sfda_engine.training import inputs as feeding
 
 
 def plain_shot_loss(logits, labels):
@@ -98,7 +98,7 @@ def test_a_frozen_prefix_runs_once_and_keeps_its_statistics(run, stripes, monkey
     assert sum(seen) == 2 * 96  # The source model's scores, and then the cache.
     moved = changed(cached, weights(stripes / "model"))
     assert {key.split(".")[2] for key in moved if "backbone" in key} == {"1"}
-    monkeypatch.setattr(passes, "ACTIVATION_BYTES", 0)
+    monkeypatch.setattr(feeding, "ACTIVATION_BYTES", 0)
     torch.testing.assert_close(cached, weights(run(depth=1, epochs=4)), atol=1e-4, rtol=1e-3)
 
 

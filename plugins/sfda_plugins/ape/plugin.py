@@ -53,7 +53,7 @@ class Ape:
             steps_per_epoch=min(400, max(10, setup.sizes["target"] // 32)),
             streams={**labelled, "target": Stream(data="target", scale=2, full_batches=True)},
             trains=source.trains,
-            phases=(Phase(), Phase(name=PERTURB)) if perturbing else (Phase(),),
+            phases=(Phase(), Phase(name=PERTURB, repeats=int(perturbing))),
             passes=10 if perturbing else 4,
         )
         return [source, adapt]
@@ -61,7 +61,7 @@ class Ape:
     @hookimpl
     def start_stage(self, context: Context) -> None:
         network = context.network
-        widths = network.architecture.width, network.feature_width
+        widths = network.backbone_width, network.feature_width
         if self.settings.perturbation == "reference" and widths[0] != widths[1]:
             raise InputError(
                 "ape.perturbation=reference compares the backbone's output with the embedding, "

@@ -40,9 +40,11 @@ class Auto:
     def stages(self, setup: Setup) -> list[Stage]:
         return [*[recipes.deepen(setup)] * (setup.deepest != "head"), recipes.adapt(setup)]
 
-    @hookimpl(specname="start_stage")
-    @during(stage=DEEPEN)
-    def start_deepen(self, context: Context) -> Stage | str:
+    @hookimpl
+    def start_stage(self, context: Context) -> Stage | str:
+        return (self._start_deepen if context.stage.name == DEEPEN else self._start_head)(context)
+
+    def _start_deepen(self, context: Context) -> Stage | str:
         if obstacle := self._against_depth(context):
             return _leave_backbone(context, obstacle)
         labels, stage = context.pseudo_labels(), _without_blanks(context)
@@ -62,9 +64,7 @@ class Auto:
         )
         return stage
 
-    @hookimpl(specname="start_stage")
-    @during(stage="adapt")
-    def start_head(self, context: Context) -> Stage | str:
+    def _start_head(self, context: Context) -> Stage | str:
         labels, untouched = context.pseudo_labels(), set(context.finished) <= {"source"}
         # A model that has changed still needs its temperature, however settled its labels.
         obstacle = self._too_few(context, labels) or (untouched and self._settled(context, labels))

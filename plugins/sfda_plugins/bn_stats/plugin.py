@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from sfda_engine import Context, InputError, Setup, Stage, Step, Stream, during, hookimpl
+from sfda_engine import Context, InputError, Setup, Stage, Step, Stream, hookimpl
 from sfda_engine.functional import information_before_and_after
 from sfda_plugins.bn_stats import BnStatsSettings
 
@@ -39,10 +39,9 @@ class BnStats:
         return [stage]
 
     @hookimpl
-    @during(stage="bn-stats")
     def start_stage(self, context: Context) -> Stage | str:
         network, trial, stage = context.network, self.settings.only_if_better, context.stage
-        parts = [network.backbone] * (stage.depth != "head")
+        parts = [network.backbone] * (not stage.on_features)
         parts += [] if trial else [network.neck, network.classifier]
         if not any("running_mean" in name for part in parts for name, _ in part.named_buffers()):
             return "there is no BatchNorm layer to update"
@@ -66,7 +65,6 @@ class BnStats:
         return now > was + self.settings.least_gain * (changed < self.settings.decisive_change)
 
     @hookimpl
-    @during(stage="bn-stats")
     def losses(self, step: Step) -> dict[str, Tensor]:
         with torch.no_grad():
             step.forward(mode="statistics")

@@ -36,6 +36,7 @@ MANIFEST = Manifest(
     factory="sfda_plugins.dipe.plugin:Dipe",
     settings=DipeSettings,
     terms=("entropy", "diversity", "second_classifier", "pseudo_label"),
+    optimizers=("nesterov", "sgd"),
     presets={
         "digits": {**_PAPER, "pseudo_label_weight": 0.1},
         "office31": _PAPER,

@@ -50,9 +50,12 @@ def update(
     rate: float,
     momentum: float,
     weight_decay: float,
+    nesterov: bool = True,
 ) -> None:
-    """In place: Nesterov SGD on active entries; the rest shrink by ηλ and lose their momentum."""
-    step = partial(sgd_step, rate=rate, momentum=momentum, weight_decay=weight_decay)
+    """In place: SGD on active entries; the rest shrink by ηλ and lose their momentum."""
+    step = partial(
+        sgd_step, rate=rate, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov
+    )
     whole = [index for index, mask in enumerate(masks) if mask is True]
     step(*([tensors[index] for index in whole] for tensors in (weights, gradients, velocities)))
     # One tensor at a time, so that each stays in the cache through its several passes.

@@ -29,6 +29,11 @@ class Dipe:
         return self.memory
 
     @hookimpl
+    def resolved_settings(self, setup: Setup) -> dict[str, float]:
+        given = self.settings.pseudo_label_weight
+        return {"pseudo_label_weight": setup.by_backbone(given, small=0.1, otherwise=0.3)}
+
+    @hookimpl
     def stages(self, setup: Setup) -> list[Stage]:
         return [setup.adapt_stage()]
 
@@ -51,7 +56,7 @@ class Dipe:
     @hookimpl
     def losses(self, step: Step) -> dict[str, Tensor]:
         settings, outputs = self.settings, step.forward()
-        weight = step.setup.by_backbone(settings.pseudo_label_weight, small=0.1, otherwise=0.3)
+        weight = self.resolved_settings(step.setup)["pseudo_label_weight"]
         terms = {
             "entropy": settings.entropy_weight * entropy(outputs.probabilities).mean(),
             "diversity": settings.diversity_weight
@@ -98,7 +103,7 @@ class Dipe:
         return scores
 
     @hookimpl
-    def update_rule(self, parameters: Sequence[Parameter]) -> None:
+    def update_rule(self, step: Step, parameters: Sequence[Parameter]) -> None:
         velocities = self.memory["velocity"]
         for parameter in (p for p in parameters if p.name not in velocities):
             velocities[parameter.name] = torch.zeros_like(parameter.value)
@@ -112,6 +117,7 @@ class Dipe:
                 rate=rate,
                 momentum=momentum,
                 weight_decay=group[0].weight_decay,
+                nesterov=step.stage.optimizer == "nesterov",
             )
 
     @hookimpl

@@ -36,10 +36,10 @@ def self_training_loss(logits: Tensor) -> Tensor:
 
 
 class Moments:
-    """Enough about a domain's features for its mean and scatter, in float64."""
+    """Enough about a domain's features for its mean and scatter, in float64 on the CPU."""
 
-    def __init__(self, classes: int, width: int, device: torch.device) -> None:
-        self.counts = torch.zeros(classes, dtype=torch.float64, device=device)
+    def __init__(self, classes: int, width: int) -> None:
+        self.counts = torch.zeros(classes, dtype=torch.float64)
         self.sums = self.counts.new_zeros(classes, width)
         self.products = self.counts.new_zeros(width, width)
 

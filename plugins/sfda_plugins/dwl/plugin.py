@@ -16,7 +16,7 @@ class Dwl:
     def __init__(self, settings: DwlSettings) -> None:
         self.settings = settings
         self.memory: dict[str, Any] = {"tau": 0.5, "misalignment": [], "discriminability": []}
-        self._moments: dict[str, maths.Moments] = {}
+        self._seen: dict[str, list[tuple[Tensor, Tensor]]] = {domain: [] for domain in DOMAINS}
 
     @hookimpl
     def state(self) -> dict[str, Any]:
@@ -43,7 +43,7 @@ class Dwl:
             epochs=10,
             steps_per_epoch=min(50, max(5, setup.sizes["target"] // batch_size)),
             streams={name: Stream(data=name, full_batches=True) for name in DOMAINS},
-            phases=tuple(Phase(name=n, steps=steps, repeats=k) for n, steps, k in repeats if k),
+            phases=tuple(Phase(name=n, steps=steps, repeats=k) for n, steps, k in repeats),
             trains=predictor,
             passes=settings.source_repeats + 2 * settings.generator_repeats + self_training + 1.5,
         )
@@ -130,16 +130,20 @@ class Dwl:
             # In train mode, a last BatchNorm would give both domains the same mean.
             outputs = self._forward(step, domain, training=False)
             labels = step.batch(domain).labels if domain == "source" else outputs.logits.argmax(1)
-            if domain not in self._moments:
-                width = outputs.features.shape[1]
-                self._moments[domain] = maths.Moments(step.setup.classes, width, labels.device)
-            self._moments[domain].add(outputs.features, labels)
+            self._seen[domain].append((outputs.features, labels))
+
+    def _moments(self, domain: str, context: Context) -> maths.Moments:
+        moments = maths.Moments(context.setup.classes, context.network.feature_width)
+        for features, labels in self._seen[domain]:
+            moments.add(features.cpu(), labels.cpu())
+        self._seen[domain].clear()
+        return moments
 
     @hookimpl
     @during(stage="adapt")
-    def after_epoch(self) -> dict[str, float]:
+    def after_epoch(self, context: Context) -> dict[str, float]:
         memory = self.memory
-        source, target = (self._moments.pop(domain) for domain in DOMAINS)
+        source, target = (self._moments(domain, context) for domain in DOMAINS)
         measured = {
             "misalignment": maths.misalignment(source, target),
             "discriminability": min(source.discriminability(), target.discriminability()),

@@ -12,6 +12,11 @@ class LabelingTransfer:
         self.settings = settings
 
     @hookimpl
+    def resolved_settings(self, setup: Setup) -> dict[str, float]:
+        given = self.settings.mix_strength
+        return {"mix_strength": setup.by_backbone(given, small=0.1, otherwise=0.75)}
+
+    @hookimpl
     def stages(self, setup: Setup) -> list[Stage]:
         stage = Stage(
             name="labeling-transfer",
@@ -60,7 +65,7 @@ class LabelingTransfer:
         inputs = torch.cat([torch.cat([batch.inputs for batch in taught])[:size], *views])
         targets = torch.cat([F.one_hot(labels, step.setup.classes).to(guessed), guessed, guessed])
 
-        strength = step.setup.by_backbone(self.settings.mix_strength, small=0.1, otherwise=0.75)
+        strength = self.resolved_settings(step.setup)["mix_strength"]
         share = float(torch.distributions.Beta(strength, strength).sample())
         share = min(share, 1 - share)
         partners, order = (

@@ -32,7 +32,7 @@ class Propagation:
     def pseudo_labels(self, context: Context, labels: PseudoLabels) -> PseudoLabels:
         # A plugin may look at the labels to decide on a stage, whose first epoch then asks again.
         # No snapshot falls between the two, so a resumed run does the same.
-        stage, given = (context.stage.name, context.stage.depth == "head"), labels.probabilities
+        stage, given = (context.stage.name, context.stage.on_features), labels.probabilities
         first, self._first = self._first, None
         if first and not context.epoch and first[0] == stage and first[1].equal(given):
             smooth = first[2]
@@ -70,7 +70,7 @@ class Propagation:
 
     def _node_labels(self, context: Context, nodes: Tensor, logits: Tensor) -> Tensor:
         """A gentle pass, and then one as firm as the evidence for even classes allows."""
-        settings, deep = self.settings, context.stage.depth != "head"
+        settings, deep = self.settings, not context.stage.on_features
         settled = context.setup.prior_given or (deep and not settings.even_when_deep)
         prior = context.class_prior if settled else None
 

@@ -22,6 +22,11 @@ class Rotation:
         self.settings = settings
 
     @hookimpl
+    def resolved_settings(self, setup: Setup) -> dict[str, float]:
+        given = self.settings.weight
+        return {"weight": setup.by_backbone(given, small=0.2, otherwise=0.6)}
+
+    @hookimpl
     def stages(self, setup: Setup) -> list[Stage]:
         _, height, width = setup.input_shape
         if height != width and self.settings.weight != 0:
@@ -47,7 +52,7 @@ class Rotation:
     @hookimpl
     def losses(self, step: Step) -> dict[str, Tensor]:
         images = step.batch().inputs
-        weight = step.setup.by_backbone(self.settings.weight, small=0.2, otherwise=0.6)
+        weight = self.resolved_settings(step.setup)["weight"]
         if not weight:
             return {}
         if step.stage.name == WARMUP:

@@ -11,6 +11,11 @@ class Shot:
         self.settings = settings
 
     @hookimpl
+    def resolved_settings(self, setup: Setup) -> dict[str, float]:
+        given = self.settings.pseudo_label_weight
+        return {"pseudo_label_weight": setup.by_backbone(given, small=0.1, otherwise=0.3)}
+
+    @hookimpl
     def stages(self, setup: Setup) -> list[Stage]:
         if "labeled_target" not in setup.sizes:
             return [setup.adapt_stage()]
@@ -52,7 +57,7 @@ class Shot:
             "diversity": settings.diversity_weight
             * diversity_loss(outputs.probabilities, step.class_prior),
         }
-        weight = step.setup.by_backbone(settings.pseudo_label_weight, small=0.1, otherwise=0.3)
+        weight = self.resolved_settings(step.setup)["pseudo_label_weight"]
         if weight and step.epoch >= settings.pseudo_label_delay:
             terms["pseudo_label"] = weight * labels.cross_entropy(outputs.logits)
         if "labeled_target" in step.setup.sizes:

@@ -8,6 +8,7 @@ from torch import nn
 
 from sfda_engine.errors import InputError, first_line, some
 from sfda_engine.files import is_model_file, read_json
+from sfda_engine.hooks.head import Head
 from sfda_engine.model import backbones
 from sfda_engine.model.assembly import (
     RESEARCH_RESIZE,
@@ -26,7 +27,6 @@ from sfda_engine.model.formats import (
 )
 from sfda_engine.model.formats.checkpoints import CONFIG, FOLDER_WEIGHTS, SUFFIXES, read_checkpoint
 from sfda_engine.model.formats.state_dicts import from_state_dict
-from sfda_engine.model.layers import Head
 from sfda_engine.model.storage import load_model, model_file
 
 _HUB_NAME = re.compile(r"(?P<marked>hf[-_]hub:)?(?P<name>\w[\w.-]*/[\w.-]+)(?:@(?P<revision>.+))?")

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from sfda_engine.data.class_lists import names_in
 from sfda_engine.data.classes import natural_order
-from sfda_engine.data.preprocessing import crop_share
 from sfda_engine.errors import InputError, some
+from sfda_engine.hooks.preprocessing import crop_share
 
 SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar", ".safetensors")
 CONFIG, FOLDER_WEIGHTS = "config.json", ("model.safetensors", "pytorch_model.bin")

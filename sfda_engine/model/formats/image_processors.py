@@ -13,8 +13,8 @@ from PIL import Image
 from torch import Tensor
 
 from sfda_engine.data.decoding import decode
-from sfda_engine.data.preprocessing import Preprocessing, crop_share
 from sfda_engine.errors import InputError
+from sfda_engine.hooks.preprocessing import Preprocessing, crop_share
 
 _MOST_GREY_LEVELS = 2
 """Pillow's and torchvision's resizing differ by under one, and a crop one pixel off by ten."""

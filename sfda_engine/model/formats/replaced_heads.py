@@ -9,8 +9,8 @@ from torch import Tensor
 
 from sfda_engine.data.classes import natural_order
 from sfda_engine.errors import InputError, some
+from sfda_engine.hooks.head import Layer
 from sfda_engine.model.assembly import Parts
-from sfda_engine.model.layers import Layer
 
 _IMAGENET_CLASSES = 1000
 _MOST_ORDERS = 24

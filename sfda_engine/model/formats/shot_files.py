@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from sfda_engine.errors import InputError
+from sfda_engine.hooks.head import Head
 from sfda_engine.model import backbones
 from sfda_engine.model.assembly import (
     RESEARCH_RESIZE,
@@ -14,7 +15,6 @@ from sfda_engine.model.assembly import (
     settled_preprocessing,
 )
 from sfda_engine.model.formats.checkpoints import bare, read_checkpoint
-from sfda_engine.model.layers import Head
 
 FILES = ("source_F.pt", "source_B.pt", "source_C.pt")
 _KEYS = {

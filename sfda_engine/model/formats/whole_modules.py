@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.errors import InputError
+from sfda_engine.hooks.preprocessing import Preprocessing
 from sfda_engine.model import backbones
 from sfda_engine.model.assembly import Parts, assembled
 from sfda_engine.model.final_layers import cut_off, find_final_layers

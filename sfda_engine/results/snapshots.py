@@ -57,14 +57,16 @@ class Snapshots:
 
 
 def _upgrade_from_version_1(trainer: dict[str, Any]) -> None:
-    """There the position also held the guard's state and the class prior."""
-    position = trainer["position"]
-    reference, prior, narrow = map(position.pop, ("reference", "class_prior", "narrow"))
-    weights, sound_at, warning = map(position.pop, ("healthy", "healthy_at", "ailment"))
-    del position["jolt"]
-    position["source_ready"] = reference is not None
-    if reference:
+    """There one `position` held every part's state."""
+    old = trainer.pop("position")
+    if reference := old["reference"]:
         reference["rows"] = torch.arange(len(reference["logits"])).to(reference["neighbours"])
-    trainer["class_prior"] = prior is not None and {"shares": prior, "narrow": narrow}
-    trainer["guard"] = {"weights": weights, "sound_at": sound_at, "warning": warning}
+    trainer["state"] = {name: old[name] for name in ("stage", "epoch", "modules", "finished")}
+    trainer["state"]["source_ready"] = reference is not None
+    prior = {"distribution": old["class_prior"], "narrow": old["narrow"]}
+    trainer["class_prior"] = {} if old["class_prior"] is None else prior
+    sound_at, warning = old["healthy_at"], old["ailment"]
+    trainer["guard"] = {"weights": old["healthy"], "sound_at": sound_at, "warning": warning}
     trainer["guard"] |= {"reference": reference or None, "trained": bool(sound_at or warning)}
+    trainer["learner"] = {"optimizer": old["optimizer"]}
+    trainer["validation"], trainer["notes"] = old["best"], old["notes"]

@@ -1,45 +1,18 @@
-"""Every hook. Each docstring is the contract.
-
-A plugin is an object whose methods are marked `@hookimpl`; a method takes only the arguments
-that it needs. Its hooks fire in the stages that it planned (`adapt`, if it planned none), and
-`losses`, `partition_parameters` and `update_rule` in the main phase, unless `@during` says
-otherwise. Plugins are called in command-line order.
-"""
-
-from __future__ import annotations
+"""Every hook. Each docstring is the contract, and docs/hooks.md says where and in what order
+they fire."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from pathlib import Path
+from typing import Any, Protocol
 
-import pluggy
+from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from pathlib import Path
-
-    from torch import Tensor, nn
-
-    from sfda_engine.training.context import Context, PseudoLabels
-    from sfda_engine.training.optimizer import Parameter
-    from sfda_engine.training.stage import Setup, Stage
-    from sfda_engine.training.step import Step
-
-PROJECT = "sfda_engine"
-hookspec = pluggy.HookspecMarker(PROJECT)
-hookimpl = pluggy.HookimplMarker(PROJECT)
-
-SOURCE, ADAPT, MAIN = "source", "adapt", "main"
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def during(*, stage: str | None = None, phase: str = MAIN) -> Callable[[F], F]:
-    """Narrow a hook to one of its plugin's stages, or move it to another phase."""
-
-    def mark(method: F) -> F:
-        method.__dict__.update(stage=stage, phase=phase)
-        return method
-
-    return mark
+from sfda_engine.hooks.context import Context
+from sfda_engine.hooks.marks import hookspec
+from sfda_engine.hooks.setup import Setup
+from sfda_engine.hooks.stage import Stage
+from sfda_engine.hooks.step import Step
+from sfda_engine.hooks.values import Parameter, PseudoLabels
 
 
 class Hooks(Protocol):
@@ -66,7 +39,8 @@ class Hooks(Protocol):
         """Move each parameter's `value` in place, from its `gradient` and `active` mask.
 
         It replaces the stage's optimiser and owns its momentum. Only one plugin may give it.
-        Without one, the optimiser moves the active entries and the rest stay fixed.
+        Without one, the optimiser moves the active entries and the rest stay fixed. If it follows
+        `step.stage.optimizer`, list those that it knows in the manifest's `optimizers`.
         """
 
     @hookspec
@@ -86,6 +60,21 @@ class Hooks(Protocol):
         """
 
     @hookspec
+    def resolved_settings(self, setup: Setup) -> Mapping[str, Any]:
+        """Give the values of those of its settings whose defaults depend on the run.
+
+        They go into the run's `config.toml`.
+        """
+
+    @hookspec
+    def augmentations(self) -> Mapping[str, Callable[[Tensor], Tensor]]:
+        """Name augmentations of its own, for a stream's `views`.
+
+        Each maps (n, channels, height, width) images from 0 to 1, already cropped and flipped at
+        random, to others of that shape. The engine normalises them.
+        """
+
+    @hookspec
     def start_stage(self, context: Context) -> Stage | str | None:
         """Decide about `context.stage` as it comes up, given the model and the last eval pass.
 
@@ -99,6 +88,15 @@ class Hooks(Protocol):
         """Build extra modules for this stage. The engine moves, trains and saves them.
 
         Find them in `step.modules`. One that keeps its name keeps its weights across stages.
+        """
+
+    @hookspec
+    def adapters(self, context: Context) -> Mapping[str, nn.Module]:
+        """Train some of the network's tensors through modules, as LoRA does.
+
+        Map a name in `context.network.named_parameters()` to a module that takes that tensor and
+        returns its adapted value. The module trains in the tensor's place, at the stage's
+        `learning_rate`. Its result is merged into the network after every epoch.
         """
 
     @hookspec

@@ -2,14 +2,15 @@
 
 import math
 import re
+from collections.abc import Callable
 from functools import cache
 from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import BeforeValidator, Field, model_validator
-from torch import Tensor
+from torch import Generator, Tensor
 
-from sfda_engine.data.augmentation import Augment, distorted, jittered, random_crop
+from sfda_engine.functional.augmentation import random_crop, random_distortion, random_jitter
 from sfda_engine.settings import Settings
 
 
@@ -69,7 +70,7 @@ class Preprocessing(Settings):
 
     @property
     def stored_shape(self) -> tuple[int, int, int]:
-        """That of a decoded image, with the margin that random crops move in."""
+        # That of a decoded image, with the margin that random crops move in.
         height, width = (math.floor(side / self.crop) for side in self.size)
         return height, width, self.channels
 
@@ -94,27 +95,54 @@ class Preprocessing(Settings):
             f"{'flips' if self.flip else 'no flips'} in training"
         )
 
-    def varies(self, augment: Augment) -> bool:
-        """Whether `inputs` is random."""
+    def normalised(self, images: Tensor) -> Tensor:
+        """(n, channels, height, width) images from 0 to 1, as the network takes them."""
+        mean, std = self._statistics(images)
+        return (images - mean) / std
+
+    def denormalised(self, inputs: Tensor) -> Tensor:
+        """The reverse: a batch's `inputs` as images from 0 to 1."""
+        mean, std = self._statistics(inputs)
+        return inputs * std + mean
+
+    def _statistics(self, images: Tensor) -> list[Tensor]:
+        rows = (_along_a_row(x, 1, self.channels, images.device) for x in (self.mean, self.std))
+        return [row[:, None, None] / 255 for row in rows]
+
+    def varies(self, augment: str) -> bool:
         idle = augment == "crop" and not self.flip and self.stored_shape[:2] == self.size
         return augment != "none" and not idle
 
-    def inputs(self, pixels: Tensor, augment: Augment = "none") -> Tensor:
-        """Decoded uint8 (n, *stored_shape) to float (n, *input_shape)."""
-        if augment == "none":
-            (top, left), (height, width) = self.margins, self.size
-            pixels = pixels[:, top : top + height, left : left + width]
-        else:
-            pixels = random_crop(pixels, self.size, self.flip)
-        pixels = pixels.flip(3) if self.bgr else pixels
-        images = pixels.to(torch.float32, memory_format=torch.contiguous_format)
-        if augment in ("jitter", "strong"):
-            images = jittered(images) if augment == "jitter" else distorted(images)
-        mean, std = (
-            _along_a_row(x, *images.shape[2:], images.device) for x in (self.mean, self.std)
-        )
-        images.flatten(2).sub_(mean).div_(std)
-        return images.permute(0, 3, 1, 2)
+    def cropped(self, pixels: Tensor, augment: str, generator: Generator | None = None) -> Tensor:
+        # From decoded uint8 (n, *stored_shape), to (n, *input_shape).
+        pixels = pixels.permute(0, 3, 1, 2)
+        if augment != "none":
+            return random_crop(pixels, self.size, self.flip, generator)
+        (top, left), (height, width) = self.margins, self.size
+        return pixels[:, :, top : top + height, left : left + width]
+
+    def finished(
+        self,
+        crops: Tensor,
+        augment: str | Callable[[Tensor], Tensor] = "none",
+        generator: Generator | None = None,
+    ) -> Tensor:
+        crops = crops.flip(1) if self.bgr else crops
+        pixels = crops.permute(0, 2, 3, 1).to(torch.float32, memory_format=torch.contiguous_format)
+        images = pixels.permute(0, 3, 1, 2)
+        if callable(augment):
+            return self.normalised(augment(images.div_(255)))
+        if augment == "jitter":
+            images = random_jitter(images, generator)
+        elif augment == "strong":
+            images = random_distortion(images, generator, white=255)
+        shape = images.shape[3], self.channels
+        mean, std = (_along_a_row(x, *shape, images.device) for x in (self.mean, self.std))
+        images.permute(0, 2, 3, 1).flatten(2).sub_(mean).div_(std)
+        return images
+
+    def inputs(self, pixels: Tensor) -> Tensor:
+        return self.finished(self.cropped(pixels, "none"))
 
 
 @cache

@@ -14,8 +14,8 @@ from sfda_engine.data.decoding import Chunk, decode_row, report_skipped, scan
 from sfda_engine.data.feature_cache import Columns
 from sfda_engine.data.images import Images
 from sfda_engine.data.pixel_store import PixelStore
-from sfda_engine.data.preprocessing import Preprocessing
 from sfda_engine.errors import InputError
+from sfda_engine.hooks.preprocessing import Preprocessing
 from sfda_engine.progress import Reporter
 
 _ENCODED_AT_ONCE = 256
@@ -33,7 +33,7 @@ class Encoder:
     lasting: bool = True
 
 
-class Bank:
+class ImageCache:
     """Rows are positions in the listing; those of unreadable images hold nothing."""
 
     def __init__(self, images: Images, preprocessing: Preprocessing, reporter: Reporter) -> None:
@@ -157,9 +157,9 @@ class Bank:
 
 @dataclass(frozen=True)
 class Domain:
-    """Some rows of a bank, and the labels that training may see: (n,) or (n, classes)."""
+    """Some rows of a cache, and the labels that training may see: (n,) or (n, classes)."""
 
-    bank: Bank
+    cache: ImageCache
     rows: Tensor
     labels: Tensor | None = None
 
@@ -168,21 +168,21 @@ class Domain:
 
     def subset(self, chosen: Tensor) -> "Domain":
         labels = None if self.labels is None else self.labels[chosen]
-        return Domain(self.bank, self.rows[chosen], labels)
+        return Domain(self.cache, self.rows[chosen], labels)
 
     def blank(self) -> Tensor:
         """(n,) which images show next to nothing."""
-        return blank.are_blank(self.bank.contrasts[self.rows])
+        return blank.are_blank(self.cache.contrasts[self.rows])
 
     def sample(self, count: int) -> Tensor:
         """The positions of up to `count` images, none of them blank or a copy of another."""
-        digests = self.bank.digests[self.rows]
+        digests = self.cache.digests[self.rows]
         # Rows are in the order of their digests, so copies stand together.
         first = torch.cat([torch.tensor([True]), digests[1:] != digests[:-1]])
         return (first & ~self.blank()).nonzero()[:count, 0]
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.bank.digests[self.rows].numpy().tobytes())
+        digest = hashlib.sha256(self.cache.digests[self.rows].numpy().tobytes())
         if self.labels is not None:
             digest.update(self.labels.contiguous().numpy().tobytes())
         return digest.hexdigest()

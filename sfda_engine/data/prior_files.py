@@ -15,7 +15,7 @@ _GROUPED = r"[1-9]\d{0,2}(?P<mark>[.,' \u00a0\u202f])\d{3}(?:(?P=mark)\d{3})*"
 _NUMBER = re.compile(rf"({_GROUPED}|\d+[.,]?\d*(?:e[-+]?\d+)?|\.\d+) *%?", re.IGNORECASE)
 
 
-def read_shares(path: Path, classes: Sequence[str]) -> Tensor:
+def read_class_prior(path: Path, classes: Sequence[str]) -> Tensor:
     """(classes,) from lines of `name share`, on any scale. A class left out has no images."""
     find = class_finder(classes)
 

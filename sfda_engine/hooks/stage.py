@@ -1,16 +1,14 @@
 """Stages, phases and streams: what the one loop is told to do, as plain data."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 from torch import Tensor
 
-from sfda_engine.data.augmentation import Augment
-from sfda_engine.hookspecs import ADAPT, MAIN
-from sfda_engine.model.layers import Head
+from sfda_engine.functional.augmentation import Augment
+from sfda_engine.hooks.head import Head
+from sfda_engine.hooks.marks import MAIN
 from sfda_engine.settings import Depth, Settings
 
 Role = Literal["source", "target", "labeled_target"]
@@ -22,7 +20,8 @@ class Stream(Settings):
 
     Attributes:
         scale: Its batch size, as a multiple of the stage's.
-        views: How many independently augmented views each image comes in.
+        views: How many views each image comes in, under the stage's `augment`. Or an augmentation
+            for each view: one of `augment`'s values, or a name from the `augmentations` hook.
         full_batches: Drop every short batch, and repeat a set that is smaller than one.
         rows: (n,) the part of the set to draw from; all of it by default.
         labels: (n,) labels for `rows`, in place of the set's own.
@@ -32,22 +31,26 @@ class Stream(Settings):
 
     data: Role
     scale: float = Field(default=1.0, gt=0)
-    views: int = Field(default=1, ge=1)
+    views: Annotated[int, Field(ge=1)] | Annotated[tuple[str, ...], Field(min_length=1)] = 1
     full_batches: bool = False
     rows: Tensor | None = None
     labels: Tensor | None = None
+
+    def augmentations(self, usual: Augment) -> tuple[str, ...]:
+        return (usual,) * self.views if isinstance(self.views, int) else self.views
 
 
 class Phase(Settings):
     """One kind of update within an iteration.
 
     Attributes:
-        steps: The network's parts and the extra modules that it updates; by default all that
-            the stage trains.
+        repeats: With 0, the phase is known to `@during`, and does not run.
+        steps: The network's parts, extra modules and `adapters` that it updates; by default
+            all that the stage trains.
     """
 
     name: str = MAIN
-    repeats: int = Field(default=1, ge=1)
+    repeats: int = Field(default=1, ge=0)
     steps: tuple[str, ...] | None = None
 
 
@@ -59,10 +62,10 @@ class Recipe(Settings):
         default=None, ge=1, description="A fixed length for an epoch."
     )
     batch_size: int = Field(default=64, ge=2, description="Images in a batch.")
-    optimizer: Literal["nesterov", "sgd", "adam", "relative_adam"] = Field(
+    optimizer: Literal["nesterov", "sgd", "adam", "adamw", "relative_adam"] = Field(
         default="nesterov",
-        description="nesterov, sgd, adam, or relative_adam, whose rate is a share of each "
-        "tensor's root mean square.",
+        description="nesterov, sgd, adam, adamw, or relative_adam, whose rate is a share of "
+        "each tensor's root mean square.",
     )
     learning_rate: float = Field(
         default=0.01, gt=0, description="The starting rate after the backbone."
@@ -76,7 +79,9 @@ class Recipe(Settings):
     backbone_momentum: Momentum | None = Field(
         default=None, description="If the backbone's differs."
     )
-    weight_decay: float = Field(default=1e-3, ge=0, description="L2 decay on every trained tensor.")
+    weight_decay: float = Field(
+        default=1e-3, ge=0, description="On every trained tensor: L2, or decoupled in adamw."
+    )
     cosine: bool = Field(default=False, description="Let the rates fall to 0 along a cosine.")
     warmup: float = Field(
         default=0, ge=0, lt=1, description="The share of the steps over which the rates rise."
@@ -123,11 +128,18 @@ class Stage(Recipe):
             By default all that train do, unless the target is nearly one class.
         refresh_statistics: Whether those layers also take the plain target's statistics, before
             the first labels and after the last step: augmented batches have others.
+        teacher: The momentum of a moving average of the network, for `step.teacher`. It starts
+            as the network, and follows it after every iteration.
+        keep_teacher: Whether that average replaces the network after the stage's last step.
+        feature_maps: Layers, by their names in `network.named_modules()`, whose outputs
+            `step.forward` also returns.
         shared: Whether every plugin of the `adapt` stage takes part in this one too. The epochs,
             batch size and learning rate that a user gives `adapt` then apply to both.
         optional: Whether `start_stage` often skips it, so that the plan does not count on it.
         passes: Batches that go forward and back in an iteration, for the estimate of time, if
             that is not each stream's views for each phase's repeats.
+        labelling: Passes over the target's (images, classes) probabilities that an epoch's
+            pseudo-labels take, for the same estimate.
     """
 
     name: str
@@ -139,56 +151,15 @@ class Stage(Recipe):
     validate_source: bool = False
     batch_statistics: Annotated[float, Field(ge=0, le=1)] | None = None
     refresh_statistics: bool = False
+    teacher: Momentum | None = None
+    keep_teacher: bool = False
+    feature_maps: tuple[str, ...] = ()
     shared: bool = False
     optional: bool = False
     passes: float | None = None
+    labelling: float = 10
 
-
-@dataclass(frozen=True)
-class Setup:
-    """What is known of a run before it starts.
-
-    Attributes:
-        classes: How many the model has.
-        sizes: How many images each set has. A set that the run lacks is absent.
-        depth: How deep a stage trains unless it says otherwise.
-        deepest: How deep it may go: more than `depth` only with `--depth auto`.
-        prior_given: Whether the user stated the classes' shares, which are otherwise estimated.
-        input_shape: (channels, height, width).
-        small_backbone: Whether it is a digit net, which starts from random weights.
-        trained: Whether the model came as a checkpoint, so that there is no `source` stage.
-    """
-
-    classes: int
-    sizes: Mapping[str, int]
-    depth: Depth
-    deepest: Depth
-    prior_given: bool
-    input_shape: tuple[int, int, int]
-    small_backbone: bool
-    trained: bool
-    open_set: bool = False
-
-    def by_backbone(self, given: float | None, *, small: float, otherwise: float) -> float:
-        """A setting whose default differs on a digit net."""
-        return given if given is not None else small if self.small_backbone else otherwise
-
-    def epochs_to_see(self, images: int, *, of: Role = "target", at_most: int) -> int:
-        """A length that follows the data: enough epochs to see `images`, from 2 to `at_most`."""
-        return min(at_most, max(2, math.ceil(images / self.sizes[of])))
-
-    def adapt_stage(self, **changes: Any) -> Stage:
-        """The shared `adapt` stage with the default recipe, or with some fields changed."""
-        return Stage(name=ADAPT, epochs=self.epochs_to_see(150_000, at_most=15)).but(**changes)
-
-    def source_stage(self, **changes: Any) -> Stage:
-        """The `source` stage with the default recipe, or with some fields changed."""
-        cheap = self.small_backbone or self.depth == "head"
-        images, at_most = (300_000, 30) if cheap else (20_000, 15)
-        return Stage(
-            name="source",
-            epochs=self.epochs_to_see(images, of="source", at_most=at_most),
-            streams={"source": Stream(data="source")},
-            trains=("backbone", "neck", "classifier"),
-            augment="jitter" if self.small_backbone else "crop",
-        ).but(**changes)
+    @property
+    def on_features(self) -> bool:
+        """Whether it trains on the frozen backbone's cached features, and sees no pixels."""
+        return self.depth == "head"
