@@ -52,7 +52,8 @@ def shaken(model):
     torch.manual_seed(0)
     for name, value in model.state_dict().items():
         if value.is_floating_point():
-            value += (0.1 if "running_var" in name else 0.01) * torch.rand_like(value)
+            noise = torch.rand_like(value)
+            value += 0.1 * noise if "running_var" in name else 0.02 * (noise - 0.5)
     return model.eval()
 
 

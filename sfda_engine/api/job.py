@@ -44,6 +44,8 @@ from sfda_engine.training.loop import Trainer
 from sfda_engine.training.monitoring import Profiler
 from sfda_engine.training.sampling import seed_everything
 
+MOST_PROBABILITIES = 250_000_000
+"""Images times classes. Methods hold several such tables, so this many take 10 GB or more."""
 _IMAGES_TO_COMPARE = 2
 """Any change to a network shows in the logits of any image."""
 
@@ -91,6 +93,7 @@ class Job:
             raise InputError(
                 "this model ends in no linear layer, so it has no head. Use --depth 1."
             )
+        _check_table_size(sizes.get("target", 0), len(classes))
         self._plan = self._recipe.plan(self._setup)
         self._shape_head()
         if config.profile and not self._plan:
@@ -136,13 +139,19 @@ class Job:
     def _costs(self) -> Costs:
         if self._reporter.quiet and not self._options.config.budget and ranks.count() == 1:
             return Costs(self._setup, 0, 0)  # Nobody would read them.
-        return Costs.measure(self._setup, self._imported.network, self.runtime)
+        size = self._setup.sizes.get("target", 0), self._setup.classes
+        labelers = [s for s in self._options.selections if s.takes("labels")]
+        each = {
+            s.name: s.manifest.labelling_work(*size) for s in labelers if s.manifest.labelling_work
+        }
+        work = {p.stage.name: sum(each.get(name, 0) for name in p.plugins) for p in self._plan}
+        return Costs.measure(self._setup, self._imported.network, self.runtime, work)
 
     def announce(self) -> None:
         """Show the plan, and refuse a budget that even the first pass would overrun."""
         config, encoder, sizes = self._options.config, self._encoder, self._setup.sizes
         images = self._data.not_encoded(encoder) if encoder else sizes.get("target", 0)
-        first_pass = self._costs.exact * images
+        first_pass = self._costs.exact * images + self._costs.head * sizes.get("target", 0)
         if guide := self._guide:
             each = seconds_per_image(guide.network, guide.runtime, exact=False)
             first_pass += each * self._guide_cache.not_encoded(guide.encoder)
@@ -241,6 +250,15 @@ class Job:
             features = self._guide_cache.features(self._guide.encoder)
             run = replace(run, guide=send(features[loaded.domains["target"].rows]))
         return run
+
+
+def _check_table_size(images: int, classes: int) -> None:
+    if images * classes > MOST_PROBABILITIES:
+        raise InputError(
+            f"{images:,} images of {classes:,} classes are too many: their product may be up to "
+            f"{MOST_PROBABILITIES:,}. Adapt on {MOST_PROBABILITIES // classes:,} of the images, "
+            "and label the rest with `sfda-engine predict`."
+        )
 
 
 def _given_prior(option: str, classes: list[str]) -> Tensor | None:

@@ -138,8 +138,6 @@ class Stage(Recipe):
         optional: Whether `start_stage` often skips it, so that the plan does not count on it.
         passes: Batches that go forward and back in an iteration, for the estimate of time, if
             that is not each stream's views for each phase's repeats.
-        labelling: Passes over the target's (images, classes) probabilities that an epoch's
-            pseudo-labels take, for the same estimate.
     """
 
     name: str
@@ -157,7 +155,6 @@ class Stage(Recipe):
     shared: bool = False
     optional: bool = False
     passes: float | None = None
-    labelling: float = 10
 
     @property
     def on_features(self) -> bool:

@@ -141,7 +141,12 @@ def load_strictly(network: Network, state: dict[str, Tensor], layout: Origin, or
         "lacks": [k for k in expected if k not in state and not k.endswith("num_batches_tracked")],
         "has the extra tensors": [key for key in state if key not in expected],
         "has other shapes for": [key for key in shared if state[key].shape != expected[key].shape],
-        "has non-finite values in": [key for key in shared if not state[key].isfinite().all()],
+        # A library may use infinities itself, as bounds that are not set.
+        "has non-finite values in": [
+            key
+            for key in shared
+            if not state[key].isfinite().all() and not expected[key].isinf().any()
+        ],
     }
     found = [
         f"{fault} {some((key.removeprefix('backbone.') for key in keys), 3)}"

@@ -27,6 +27,8 @@ class Manifest:
         terms: Its loss terms in the `adapt` stage, so that a clash is found before any work.
         optimizers: The values of a stage's `optimizer` that its update rule follows. Any other is
             refused; with none listed, any change by the user is.
+        labelling_work: From the numbers of images and classes, the multiply-adds that would take
+            as long as one round of its pseudo-labels. The plan and `--budget` count on it.
         presets: By name, values under the keys that `--set` and config files use.
         defaults: Run options that it changes, if it is the first whole method named.
         includes: Plugins that come with it, each with settings. They follow it, unless its own
@@ -43,6 +45,7 @@ class Manifest:
     handles: tuple[Ability, ...] = ()
     terms: tuple[str, ...] = ()
     optimizers: tuple[str, ...] = ()
+    labelling_work: Callable[[int, int], float] | None = None
     presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     includes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)

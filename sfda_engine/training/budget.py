@@ -22,9 +22,16 @@ class Budget:
     def affords(self, stage: Stage) -> bool:
         return self._share(stage, ()) >= 1
 
-    def fitted(self, stage: Stage, later: Sequence[Stage]) -> Stage | None:
-        """`stage`, shortened by as much as the `later` ones will be; None if no step fits."""
-        share = self._share(stage, later)
+    def affords_labels(self, stage: Stage) -> bool:
+        seconds = self.costs.pseudo_labels.get(stage.name, 0)
+        return not seconds or ranks.from_leader(self._left(stage) > seconds)
+
+    def fitted(self, stage: Stage, later: Sequence[Stage], spent: float = 0) -> Stage | None:
+        """`stage`, shortened by as much as the `later` ones will be; None if no step fits.
+
+        The seconds `spent` on deciding about it may have gone into its first labels.
+        """
+        share = self._share(stage, later, min(spent, self.costs.pseudo_labels.get(stage.name, 0)))
         if share >= 1:
             return stage
         if epochs := math.floor(stage.epochs * share):
@@ -40,8 +47,8 @@ class Budget:
     def _left(self, stage: Stage) -> float:
         return self.deadline - time.time() - _SECONDS_TO_CONCLUDE - self.costs.last_pass(stage)
 
-    def _share(self, stage: Stage, later: Sequence[Stage]) -> float:
+    def _share(self, stage: Stage, later: Sequence[Stage], credit: float = 0) -> float:
         if self.deadline == math.inf:
             return math.inf
         needed = sum(map(self.costs.stage, [stage, *(s for s in later if not s.optional)]))
-        return ranks.from_leader(max(0, self._left(stage)) / needed)
+        return ranks.from_leader(max(0, self._left(stage) + credit) / needed)

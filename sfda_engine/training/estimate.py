@@ -1,7 +1,8 @@
 """How long a plan will take, from a few timed batches."""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 
@@ -14,6 +15,9 @@ from sfda_engine.model.runtime import Runtime
 from sfda_engine.training.sampling import batch_size, steps_per_epoch
 
 _SECONDS_PER_UPDATE = 1.5e-3
+_SQUARE = 512
+_PRODUCTS_PER_LOGIT = 400
+"""A softmax and an entropy take as long as this many multiply-adds, for each of their values."""
 _BACKWARD_COST = 2.4
 """A backward pass through the whole backbone, with its update, in forward passes."""
 
@@ -31,36 +35,62 @@ def seconds_per_image(network: Network, runtime: Runtime, exact: bool) -> float:
     return min(times) / count
 
 
+def _seconds_per_product(runtime: Runtime) -> float:
+    square, times = torch.ones(_SQUARE, _SQUARE, device=runtime.device), []
+    for _ in range(3):
+        started = time.perf_counter()
+        (square @ square)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return min(times) / _SQUARE**3
+
+
 @dataclass(frozen=True)
 class Costs:
-    """Rough seconds, from those of one image's forward pass: `exact`, and as in training."""
+    """Rough seconds.
+
+    Attributes:
+        exact: Of one image's pass through the backbone, and `forward`, the same as in training.
+        head: Of one image's pass through the head, with what is computed from its logits.
+        pseudo_labels: Of one round, by the stage's name.
+    """
 
     setup: Setup
     exact: float
     forward: float
+    head: float = 0
+    pseudo_labels: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
-    def measure(cls, setup: Setup, network: Network, runtime: Runtime) -> "Costs":
+    def measure(
+        cls, setup: Setup, network: Network, runtime: Runtime, work: Mapping[str, float]
+    ) -> "Costs":
         exact = seconds_per_image(network, runtime, exact=True)
-        mixed = runtime.bfloat16 and setup.deepest != "head"
-        return cls(setup, exact, seconds_per_image(network, runtime, False) if mixed else exact)
+        mixed, product = runtime.bfloat16 and setup.deepest != "head", _seconds_per_product(runtime)
+        weights = sum(
+            x.numel() for part in (network.neck, network.classifier) for x in part.parameters()
+        )
+        return cls(
+            setup,
+            exact,
+            seconds_per_image(network, runtime, False) if mixed else exact,
+            product * (weights + _PRODUCTS_PER_LOGIT * setup.classes),
+            {stage: product * each for stage, each in work.items()},
+        )
 
     def step(self, stage: Stage) -> float:
-        updates = sum(phase.repeats for phase in stage.phases)
-        if stage.on_features:
-            return updates * _SECONDS_PER_UPDATE
-        images = updates * sum(
-            batch_size(stage, s) * len(s.augmentations("none")) for s in stage.streams.values()
-        )
+        updates, streams = sum(phase.repeats for phase in stage.phases), stage.streams.values()
+        images = updates * sum(batch_size(stage, s) * len(s.augmentations("none")) for s in streams)
         backward = _BACKWARD_COST * (1 if stage.depth == "all" else 0.4)
-        per_image = self.forward * (1 + backward * ("backbone" in stage.trains))
-        return updates * _SECONDS_PER_UPDATE + per_image * (
-            stage.passes * stage.batch_size if stage.passes else images
-        )
+        backbone = self.forward * (1 + backward * ("backbone" in stage.trains))
+        per_image = self.head * (1 + _BACKWARD_COST) + (0 if stage.on_features else backbone)
+        counted = stage.passes * stage.batch_size if stage.passes else images
+        return updates * _SECONDS_PER_UPDATE + per_image * counted
 
     def labelling(self, stage: Stage) -> float:
-        on_pixels = stage.name != SOURCE and stage.trains and not stage.on_features
-        return self.forward * self.setup.sizes["target"] if on_pixels else 0.0
+        """An epoch's pseudo-labels and its eval pass."""
+        per_image = self.head + (0 if stage.on_features else self.forward)
+        images = self.setup.sizes["target"] if stage.name != SOURCE and stage.trains else 0
+        return per_image * images + self.pseudo_labels.get(stage.name, 0)
 
     def last_pass(self, stage: Stage) -> float:
         """The exact pass over the scored sets that follows a stage which changes the backbone."""

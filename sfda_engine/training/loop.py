@@ -211,15 +211,18 @@ class Trainer:
         network, notes, backbone = self.inputs.network, self.run.notes, not self.inputs.on_features
         untouched = copied_weights(network, backbone) if hooks["start_stage"].hooks else {}
         seed_everything(self.run.seed, stage.name, "start")
-        decision, fitted = stage_start.decided(self._context(stage, hooks), hooks), None
+        budget, started, fitted = self.run.budget, time.perf_counter(), None
+        # To decide, a plugin may ask for the labels.
+        asked = budget.affords_labels(stage)
+        decision = stage_start.decided(self._context(stage, hooks), hooks) if asked else stage
         if isinstance(decision, Stage):
-            fitted = self.run.budget.fitted(decision, [each.stage for each in later])
+            spent = time.perf_counter() - started
+            fitted = budget.fitted(decision, [x.stage for x in later], spent) if asked else None
             if fitted is None and stage.name == SOURCE:
                 raise InputError("--budget leaves no time to train the source model. Raise it.")
             if fitted is not decision:
-                notes.say(
-                    f"The budget {'shortened' if fitted else 'left no time for'} {stage.name}."
-                )
+                how = "shortened" if fitted else "left no time for"
+                notes.say(f"The budget {how} {stage.name}.")
         elif decision and not stage.optional:
             notes.say(f"Skipped {stage.name}: {decision}.")
         if fitted is None and untouched:  # A hook may have prepared the network for it.

@@ -52,11 +52,12 @@ def test_lora_is_merged_into_the_saved_model(run, stripes):
     assert_figures_are_the_saved_models(result, stripes)
 
 
-def test_sam_steps_by_the_gradient_at_the_worst_weights_nearby(run, stripes):
+def test_sam_steps_by_the_gradient_at_the_worst_weights_nearby(run, stripes, monkeypatch):
     plain = {"adapt.optimizer": "sgd", "adapt.weight_decay": 0, "adapt.rate_decay": 0}
     options = {"depth": "head", "epochs": 1, "batch_size": 96, "class_prior": "uniform"}
-    after = weights(run(plugin=SAM, set={"sam.radius": 2, **plain}, **options))
     model = sfda_engine.load_model(stripes / "model")
+    monkeypatch.setattr(type(model.networks[0].neck[2]), "forward", lambda _, values: values)
+    after = weights(run(plugin=SAM, set={"sam.radius": 2, **plain}, **options))
     network, pixels = model.networks[0], torch.tensor(np.load(stripes / "target.npz")["images"])
     features = network.backbone(model.preprocessing.normalised(pixels[:, None] / 255)).detach()
     trained = dict(network.neck.train().named_parameters())
@@ -66,7 +67,6 @@ def test_sam_steps_by_the_gradient_at_the_worst_weights_nearby(run, stripes):
         loss = sfda_engine.functional.information_maximization(probabilities)
         return torch.autograd.grad(loss, list(trained.values()))
 
-    network.neck[2:].eval()
     first, start = gradients(), {name: value.detach().clone() for name, value in trained.items()}
     norm = torch.cat([gradient.flatten() for gradient in first]).norm()
     for value, gradient in zip(trained.values(), first, strict=True):
@@ -213,7 +213,7 @@ def update_rule(self, parameters):
     [
         (
             LOSS.replace("\ndef", "\n@during(phase='mian')\ndef"),
-            "phase 'mian'. Did you mean 'main'",
+            "'mian'. Did you mean 'main'",
         ),
         (
             LOSS + LOSS.replace("\ndef losses", "\n@during(stage='adpat')\ndef after_step"),

@@ -51,3 +51,16 @@ def test_a_budget_below_one_pass_is_refused(run, monkeypatch):
     monkeypatch.setattr(Costs, "measure", lambda *a: dataclasses.replace(measure(*a), exact=1))
     with pytest.raises(InputError, match=r"about 96 s, which is more than --budget \(90 s\)"):
         run(budget="1m30s")
+
+
+def test_labels_that_would_overrun_the_budget_are_not_begun(run, monkeypatch):
+    measure, slow = Costs.measure, {"pseudo_labels": {"adapt": 3600, "deepen": 3600}}
+    monkeypatch.setattr(Costs, "measure", lambda *a: dataclasses.replace(measure(*a), **slow))
+    monkeypatch.setattr("sfda_plugins.propagation.plugin.propagated", None)
+    assert "left no time for adapt" in run(plugin="auto", budget="10m").reason
+
+
+def test_too_many_images_and_classes_are_refused(run, monkeypatch):
+    monkeypatch.setattr("sfda_engine.api.job.MOST_PROBABILITIES", 150)
+    with pytest.raises(InputError, match=r"96 images of 3 classes are too many.*Adapt on 50"):
+        run()

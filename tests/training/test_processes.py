@@ -68,6 +68,8 @@ def test_two_nodes_make_one_run(run, stripes, tmp_path):
     torch.testing.assert_close(weights(folders[0] / "run"), weights(run()), atol=2e-4, rtol=1e-3)
 
 
-def test_a_ranks_input_error_reaches_the_caller(run):
+def test_a_ranks_input_error_reaches_the_caller_from_any_folder(run, tmp_path, monkeypatch):
+    (folder := tmp_path / "with a space").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
     with pytest.raises(InputError, match="predicts 3 classes"):
         run(devices=2, classes=["a", "b"])

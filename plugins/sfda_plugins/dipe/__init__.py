@@ -36,6 +36,7 @@ MANIFEST = Manifest(
     factory="sfda_plugins.dipe.plugin:Dipe",
     settings=DipeSettings,
     terms=("entropy", "diversity", "second_classifier", "pseudo_label"),
+    labelling_work=lambda images, classes: images * (1500 * classes + 256 * images),
     optimizers=("nesterov", "sgd"),
     presets={
         "digits": {**_PAPER, "pseudo_label_weight": 0.1},

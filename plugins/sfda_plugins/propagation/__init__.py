@@ -48,9 +48,18 @@ class PropagationSettings(Settings):
     )
 
 
+def _work(images: int, classes: int) -> float:
+    """Two propagations of 75 steps, which wait on memory, and five searches of 256 features."""
+    from sfda_engine.functional import graph_rows
+
+    nodes = min(images, graph_rows(classes))
+    return nodes * (50_000 * classes + 256 * (4 * nodes + images))
+
+
 MANIFEST = Manifest(
     summary="Pseudo-labels that are smooth over the target's neighbour graph. It has no loss.",
     factory="sfda_plugins.propagation.plugin:Propagation",
     settings=PropagationSettings,
+    labelling_work=_work,
     handles=("guide",),
 )

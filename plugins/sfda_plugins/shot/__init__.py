@@ -49,6 +49,7 @@ SHOT = Manifest(
     settings=ShotSettings,
     handles=("labeled_target", "open_set"),
     terms=("entropy", "diversity", "pseudo_label", "labeled"),
+    labelling_work=lambda images, classes: 1500 * images * classes,
     presets=_PRESETS,
     published={
         "digits": {"S→M": 98.9},

@@ -100,7 +100,8 @@ class _Trial:
 
     def _locate(self, model: nn.Module) -> None:
         """Find the prefix under which most of the model's keys stand."""
-        names, children = list(model.state_dict()), [name for name, _ in model.named_children()]
+        real = {bare(name): name for name in model.state_dict()}
+        names, children = list(real), [name for name, _ in model.named_children()]
         keys = {bare(key): key for key in self._checkpoint.model_keys}
         # nn.Sequential(*model.children()) numbers them.
         spellings = [{}, {child: str(number) for number, child in enumerate(children)}]
@@ -128,14 +129,17 @@ class _Trial:
         for key, given in keys.items():
             name = _respelt(key.removeprefix(prefix), back) if key.startswith(prefix) else ""
             if name.partition(".")[0] in own:
-                self.inside[name] = given
+                self.inside[real.get(name, name)] = given
             else:
                 (self._carried if _AUXILIARY.match(name) else self.outside).append(given)
 
     def _channels(self, model: nn.Module) -> int | None:
-        first = backbones.first_convolution(model)
-        key = self.inside.get(f"{first}.weight")
-        return self._tensors[key].shape[1] if key and self._tensors[key].ndim == 4 else None
+        """What the file's first convolution takes, if not what the library's does. Some, as in
+        TResNet, take several values for each channel."""
+        name = f"{backbones.first_convolution(model)}.weight"
+        if name not in self.inside or (given := self._tensors[self.inside[name]]).ndim != 4:
+            return None
+        return None if given.shape[1] == model.state_dict()[name].shape[1] else given.shape[1]
 
     def _class_count(self, model: nn.Module) -> int:
         sized = (k for k, v in model.state_dict().items() if v.shape[:1] == (_TRIAL_CLASSES,))
