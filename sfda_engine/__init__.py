@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sfda_engine.api.adaptation import train_source as train_source
     from sfda_engine.api.inference import evaluate as evaluate
     from sfda_engine.api.inference import predict as predict
+    from sfda_engine.api.suggestion import suggest as suggest
     from sfda_engine.benchmarking.runner import benchmark as benchmark
     from sfda_engine.errors import InputError as InputError
     from sfda_engine.errors import PluginError as PluginError
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "api.adaptation": ["adapt", "train_source"],
     "api.inference": ["evaluate", "predict"],
+    "api.suggestion": ["suggest"],
     "benchmarking.runner": ["benchmark"],
     "errors": ["InputError", "PluginError", "TrainingError"],
     "hooks.context": ["Context"],

@@ -16,6 +16,8 @@ from sfda_engine.testing import toy
 BUILT_IN = [n for n, found in installed().items() if found.distribution.startswith("sfda-engine ")]
 ROOT = Path(__file__).parent.parent
 NAMES = ["across", "down", "slant"]
+BRIEF = {"backbone": "lenet-bn", "image_size": 16, "epochs": 2, "set": {"source.epochs": 2}}
+"""A benchmark's options, for runs of a moment."""
 
 
 def weights(run):
@@ -35,6 +37,10 @@ def history(run):
 
 def summary(folder):
     return json.loads((folder / "summary.json").read_text())
+
+
+def scores(table):
+    return {line.title: line.scores for line in table.lines}
 
 
 def blocks(page, language="sh"):

@@ -10,6 +10,7 @@ from itertools import zip_longest
 from typing import Any
 
 from sfda_engine import ranks
+from sfda_engine.api.commands import suggest_command
 from sfda_engine.api.job import Job, check_alike
 from sfda_engine.api.options import Options, as_config
 from sfda_engine.api.processes import in_processes
@@ -77,6 +78,8 @@ def execute(asked: Request, reporter: Reporter) -> Result:
             reporter = reporter if ranks.leads() else Reporter(quiet=True)
             result = _run(asked, reporter)
     show_result(result, reporter)
+    if result.images and not result.labeled_images:
+        reporter.conclude(f"A few labels would gain more: {suggest_command(config, folder)}")
     return result
 
 

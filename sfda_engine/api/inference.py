@@ -1,7 +1,7 @@
 """`predict` and `evaluate`: any model on any images, in bounded memory."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,19 +71,23 @@ def predict(
     `model` is anything that `adapt` takes as a checkpoint, and `options` its options for one.
     """
     listed, reporter = open_images(images, data_root), Reporter(quiet)
-    named = (model, images, options.get("classes"))
-    paths = [Path(each).expanduser() for each in named if isinstance(each, str | os.PathLike)]
-    inputs = [*paths, *listed.files, *(path / name for path in paths for name in _FOLDER_FILES)]
+    inputs = [*read_paths([model, images, options.get("classes")]), *listed.files]
     output = None if out is None else Output(Path(out).expanduser(), overwrite, inputs)
     predictions, _, _ = _predict(
-        _opened(model, options, reporter), listed, probabilities, device, reporter
+        opened_model(model, options, reporter), listed, probabilities, device, reporter
     )
     if output:
         output.write(predictions.csv())
     return predictions
 
 
-def _opened(model: Any, given: dict[str, Any], reporter: Reporter) -> Model:
+def read_paths(named: Iterable[Any]) -> list[Path]:
+    """What may be read of these options' values, besides images."""
+    paths = [Path(each).expanduser() for each in named if isinstance(each, str | os.PathLike)]
+    return [*paths, *(path / name for path in paths for name in _FOLDER_FILES)]
+
+
+def opened_model(model: Any, given: dict[str, Any], reporter: Reporter) -> Model:
     given = {name: value for name, value in given.items() if value is not None}
     for name in given.keys() - (known := {*MODEL_OPTIONS, *IMAGE_OPTIONS} - {"flip"}):
         raise unknown("option", name, known)
@@ -118,7 +122,7 @@ def evaluate(
 ) -> Evaluation:
     """Score a model on labelled images. `model` and `options` are as for `predict`."""
     listed, reporter = open_images(images, data_root), Reporter(quiet)
-    loaded = _opened(model, options, reporter)
+    loaded = opened_model(model, options, reporter)
     truth = match_labels(listed, loaded.classes, loaded.unknown_threshold is not None)
     if truth is None:
         raise InputError(

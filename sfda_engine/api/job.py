@@ -10,12 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from sfda_engine import ranks
+from sfda_engine.api.guidance import Guidance
 from sfda_engine.api.options import IMAGE_OPTIONS, Options, as_config
 from sfda_engine.api.recipe import RunRecipe
 from sfda_engine.api.run_data import Loaded, RunData, list_sets, with_white_levels
 from sfda_engine.api.starting_point import starting_point
 from sfda_engine.api.verification import verify
-from sfda_engine.data.image_cache import Domain, ImageCache
+from sfda_engine.data.image_cache import Domain
 from sfda_engine.data.prior_files import read_class_prior
 from sfda_engine.data.source_predictions import read_source_predictions
 from sfda_engine.errors import InputError, some
@@ -24,7 +25,6 @@ from sfda_engine.hooks.marks import SOURCE
 from sfda_engine.hooks.setup import Setup
 from sfda_engine.model.digit_nets import DIGIT_NETS
 from sfda_engine.model.faithfulness import Twin
-from sfda_engine.model.guides import load_guide
 from sfda_engine.model.network import Model
 from sfda_engine.model.runtime import Runtime
 from sfda_engine.plugin.selection import needs
@@ -36,12 +36,13 @@ from sfda_engine.results.tables import plan_table
 from sfda_engine.training.budget import Budget
 from sfda_engine.training.class_prior import ClassPrior
 from sfda_engine.training.context import Run
-from sfda_engine.training.estimate import Costs, seconds_per_image
+from sfda_engine.training.estimate import Costs
 from sfda_engine.training.guard import Guard
 from sfda_engine.training.health import Supervision
 from sfda_engine.training.inputs import FeatureInputs, PixelInputs
 from sfda_engine.training.loop import Trainer
 from sfda_engine.training.monitoring import Profiler
+from sfda_engine.training.online import arrival_order
 from sfda_engine.training.sampling import seed_everything
 
 MOST_PROBABILITIES = 250_000_000
@@ -75,6 +76,8 @@ class Job:
         )
         self._data = RunData(sets, self.model, config.open_set, config.shots, reporter)
         self._prior = _given_prior(config.class_prior, classes)
+        if config.online and self._prior is None:  # An estimate would look ahead.
+            self._prior = even_shares(len(classes))
         sizes, small = self._data.sizes(), network.architecture.backbone in DIGIT_NETS
         # A digit net is cheap, and its frozen features are good for nothing but its source.
         first = "all" if small or needs(options.selections, "pixels") else "head"
@@ -88,6 +91,8 @@ class Job:
             small_backbone=small,
             trained=checkpoint is not None,
             open_set=config.open_set,
+            guided=bool(config.guide),
+            online=bool(config.online),
         )
         if network.architecture.cut == () and config.depth == "head":
             raise InputError(
@@ -103,12 +108,7 @@ class Job:
         kind = FeatureInputs if self._setup.depth == "head" else PixelInputs
         self._inputs = kind(network, runtime, reporter)
         self._encoder = self._inputs.encoder if isinstance(self._inputs, FeatureInputs) else None
-        self._guide = None
-        if config.guide:
-            self._guide = load_guide(options.value(config.guide), runtime, config.precision)
-            self._guide_cache = ImageCache(
-                sets["target"], self._guide.runtime.preprocessing, reporter
-            )
+        self._guide = Guidance(options, sets, classes, runtime, reporter) if config.guide else None
 
     def _shape_head(self) -> None:
         network = self._imported.network
@@ -152,9 +152,7 @@ class Job:
         config, encoder, sizes = self._options.config, self._encoder, self._setup.sizes
         images = self._data.not_encoded(encoder) if encoder else sizes.get("target", 0)
         first_pass = self._costs.exact * images + self._costs.head * sizes.get("target", 0)
-        if guide := self._guide:
-            each = seconds_per_image(guide.network, guide.runtime, exact=False)
-            first_pass += each * self._guide_cache.not_encoded(guide.encoder)
+        first_pass += self._guide.seconds() if self._guide else 0
         numbered = self._setup.trained and not (config.classes or self._imported.classes)
         hint = " (numbered; --classes names them)" * numbered
         facts = [
@@ -168,7 +166,7 @@ class Job:
                 if self._prior is not None
                 else []
             ),
-            *([("guide", f"{config.guide}, for pseudo-labels only")] if guide else []),
+            *([("guide", self._guide.describe())] if self._guide else []),
             ("device", self.runtime.describe()),
         ]
         if self.runtime.note:
@@ -188,7 +186,9 @@ class Job:
             given = self._predictions.of(loaded.scored["target"].names)
             loaded.domains["source"] = Domain(target.cache, target.rows, given)
         if self._guide:
-            self._guide_cache.features(self._guide.encoder)
+            features = self._guide.features(loaded.domains)
+            scores = self._guide.scores(features["target"])
+            loaded = replace(loaded, guide=features, guide_scores=scores)
         sizes = {role: len(domain) for role, domain in loaded.domains.items()}
         self._setup = replace(self._setup, sizes={**self._setup.sizes, **sizes})
         return loaded
@@ -219,7 +219,7 @@ class Job:
             network,
             target,
             run.prior.distribution if run.prior.given else None,
-            Supervision("source" in roles, "labeled_target" in loaded.domains),
+            Supervision("source" in roles),
         )
         profiler = Profiler(folder.path if config.profile and folder.writes else None)
         trainer = Trainer(
@@ -246,10 +246,11 @@ class Job:
         )
         if self._predictions and (outputs := loaded.domains["source"].labels) is not None:
             run = replace(run, given_logits=send(outputs.clamp_min(1e-12).log()))
-        if self._guide:
-            features = self._guide_cache.features(self._guide.encoder)
-            run = replace(run, guide=send(features[loaded.domains["target"].rows]))
-        return run
+        if order := self._options.config.online:
+            run = replace(run, arrival=arrival_order(loaded.domains["target"], order, run.seed))
+        scores = None if loaded.guide_scores is None else send(loaded.guide_scores)
+        guide = {role: send(features) for role, features in loaded.guide.items()}
+        return replace(run, guide=guide, guide_scores=scores)
 
 
 def _check_table_size(images: int, classes: int) -> None:

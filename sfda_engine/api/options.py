@@ -38,10 +38,15 @@ MODEL_OPTIONS = ("backbone", "backbone_argument", "weights", "head_activation", 
 _REPEATABLE = ("source", "checkpoint", "target", "labeled_target", "eval")
 _SETS = ("source", "target", "labeled_target", "eval", "source_validation")
 _DATA = (*_SETS, "checkpoint", "source_predictions")
-_PATHS = (*_DATA, "data_root", "classes", "class_prior", "guide", "verify")
+_PATHS = (*_DATA, "data_root", "classes", "class_prior", "guide", "class_descriptions", "verify")
 STAGE_FLAGS = ("epochs", "batch_size", "learning_rate")
 _OBJECT = "<Python object"
 _DURATION, _UNITS = r"(\d+(?:\.\d+)?)(h|min|m|s)", {"h": 3600, "m": 60, "s": 1}
+
+
+def is_object(given: str) -> bool:
+    """Whether it is the placeholder of a module or a dataset."""
+    return given.startswith(_OBJECT)
 
 
 def _listed(value: Any) -> Sequence[Any]:
@@ -114,6 +119,7 @@ class Config(Settings):
     eval: Names
     data_root: str | None = None
     open_set: bool = False
+    online: Literal["listed", "shuffled"] | None = None
     image_size: int | str | list[int] | None = None
     mean: Numbers | None = None
     std: Numbers | None = None
@@ -125,6 +131,7 @@ class Config(Settings):
     white_level: int | None = None
     depth: Annotated[Literal["auto", "head", "all"] | int, BeforeValidator(_any_depth)] = "all"
     guide: str | None = None
+    class_descriptions: str | None = None
     class_prior: str = "auto"
     guard: Annotated[Literal["on", "off"], BeforeValidator(_switch)] = "on"
     budget: Annotated[float, BeforeValidator(_seconds), Field(gt=0)] | None = None
@@ -172,7 +179,7 @@ class Options:
         return taken
 
     def value(self, given: str) -> Any:
-        if given.startswith(_OBJECT) and given not in self.objects:
+        if is_object(given) and given not in self.objects:
             raise InputError(f"this run was given a {given[1:-1]}. Pass it again, from Python.")
         return self.objects.get(given, given)
 

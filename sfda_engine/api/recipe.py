@@ -13,6 +13,7 @@ from sfda_engine.plugin.composition import Composition
 from sfda_engine.plugin.planning import Planned, plan_stages
 from sfda_engine.settings import Depth, validated
 from sfda_engine.training.health import GuardSettings
+from sfda_engine.training.online import make_one_pass
 from sfda_engine.training.source import SourceTraining
 
 GUARD = "guard"
@@ -49,6 +50,8 @@ class RunRecipe:
     def plan(self, setup: Setup) -> list[Planned]:
         changes = {name: self._section(name, of_stage=True) for name in self._options.sections}
         plan = plan_stages(self.composition, setup, changes, self._options.from_adapt)
+        if setup.online:
+            make_one_pass(plan, self.composition, self._options.asked)
         known = self.keys(plan)
         for section, values in self._options.asked.items():
             for key in (key for key in values if f"{section}.{key}" not in known):

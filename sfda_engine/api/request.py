@@ -16,7 +16,7 @@ from sfda_engine.results.folder import RunFolder
 
 _ADAPTATION_ONLY = (
     *("plugin", "checkpoint", "target", "labeled_target", "shots", "source_predictions"),
-    *("open_set", "guide", "verify", "embed_photos"),
+    *("open_set", "online", "guide", "class_descriptions", "verify", "embed_photos"),
 )
 _MAY_CHANGE_ON_RESUMING = {"device", "devices", "budget", "profile"}
 
@@ -102,6 +102,13 @@ def _check_adaptation(options: Options) -> None:
         raise InputError("give one --source for each --checkpoint, in the same order, or none.")
     if config.verify and checkpoints != 1:
         raise InputError("--verify checks one --checkpoint against its owner's probabilities.")
+    if config.online and (config.budget or config.open_set or config.source_predictions):
+        raise InputError(
+            "--online sees every image once, and none ahead, so it cannot run with --budget, "
+            "--open-set or --source-predictions."
+        )
+    if config.class_descriptions and not config.guide:
+        raise InputError("--class-descriptions is read by a guide. Add --guide, with a text tower.")
     if config.embed_photos and not config.report:
         raise InputError("--embed-photos is for the report, which --no-report leaves out.")
     if config.shots and config.labeled_target:
@@ -114,6 +121,7 @@ def _check_adaptation(options: Options) -> None:
         "pixels": config.depth != "head",
         "open_set": config.open_set,
         "guide": config.guide,
+        "class_descriptions": config.class_descriptions,
     }
     check_needs(options.selections, {name for name, given in has.items() if given})
 

@@ -1,6 +1,6 @@
 """A run's image sets: what training may see, and apart from it, the labels that only score."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -84,6 +84,8 @@ class Loaded:
     domains: dict[str, Domain]
     scored: dict[str, Scored]
     skipped: list[dict[str, str]]
+    guide: dict[str, Tensor] = field(default_factory=dict)
+    guide_scores: Tensor | None = None
 
     def fingerprints(self) -> dict[str, str]:
         every = {**{role: each.domain for role, each in self.scored.items()}, **self.domains}

@@ -8,14 +8,14 @@ import rich.table
 from rich import box
 from rich.console import Group
 
-from sfda_engine.benchmarking.table import Line, Table
+from sfda_engine.benchmarking.table import STOPPED, Line, Table
 from sfda_engine.data.tables import as_csv
 
 _LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"},
-    **{"→": r"$\to$", "±": r"$\pm$"},
+    **{"→": r"$\to$", "±": r"$\pm$", "Δ": r"$\Delta$", "τ": r"$\tau$", STOPPED: r"$^\dagger$"},
 }
 
 
@@ -33,45 +33,66 @@ def for_screen(table: Table) -> Group:
 
 
 def _header(table: Table) -> list[str]:
-    return ["method", *table.columns, "s/run"]
+    return ["method", *table.columns, *(["Δ", "p"] if table.against else []), "s/run"]
 
 
 def _body(table: Table) -> Iterator[list[str]]:
     """A row of one cell is a heading."""
-    for guide, lines in groupby(table.lines, lambda line: line.guide):
-        if guide:
-            yield [f"With the guide {guide}"]
+    for (guide, labels), lines in groupby(table.lines, lambda line: (line.guide, line.labels)):
+        if helps := [f"the guide {guide}"] * bool(guide) + [labels or ""] * bool(labels):
+            yield [f"With {' and '.join(helps)}"]
         for line in lines:
-            seconds = "" if line.seconds is None else f"{line.seconds:.1f}"
-            yield [line.title, *(_figure(line, column) for column in table.columns), seconds]
+            figures = [_figure(line, column, table.seeds) for column in table.columns]
+            test = [_number(line.difference, "+.1f"), _number(line.p_value, ".2g")]
+            yield [line.title, *figures, *test * bool(table.against), _number(line.seconds, ".1f")]
 
 
-def _figure(line: Line, column: str) -> str:
+def _number(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form)
+
+
+def _figure(line: Line, column: str, seeds: int | None) -> str:
     if (score := line.scores.get(column)) is None:
         return "failed" if column in line.scores else ""
-    return f"{score.mean:.1f}" + ("" if score.spread is None else f" ± {score.spread:.1f}")
+    spread = "" if score.spread is None else f" ± {score.spread:.1f}"
+    fewer = f" (n={score.seeds})" if score.seeds and score.seeds != seeds else ""
+    return f"{score.mean:.1f}{spread}{STOPPED * bool(score.stopped)}{fewer}"
 
 
 def _markdown(table: Table) -> str:
+    def escaped_text(text: str) -> str:
+        return re.sub(r"([\\|*_`<>\[\]&$~])", r"\\\1", " ".join(text.split()))
+
     def row(cells: list[str]) -> str:
-        escaped = [re.sub(r"([\\|*_`<>\[\]&$~])", r"\\\1", cell) for cell in cells]
+        escaped = list(map(escaped_text, cells))
         if len(cells) == 1:
-            escaped = [f"**{escaped[0]}**", *[""] * (len(table.columns) + 1)]
+            escaped = [f"**{escaped[0]}**", *[""] * (width - 1)]
         return f"| {' | '.join(escaped)} |"
 
-    rule = "|---|" + "--:|" * (len(table.columns) + 1)
-    return "\n".join([table.caption, "", row(_header(table)), rule, *map(row, _body(table)), ""])
+    width = len(_header(table))
+    rule = "|---|" + "--:|" * (width - 1)
+    return "\n".join(
+        [escaped_text(table.caption), "", row(_header(table)), rule, *map(row, _body(table)), ""]
+    )
 
 
 def _csv(table: Table) -> str:
-    rows = [
-        ["method", "guide", *(c + s for c in table.columns for s in ("", " spread")), "seconds"]
-    ]
+    def each(*suffixes: str) -> list[str]:
+        return [column + suffix for column in table.columns for suffix in suffixes]
+
+    header = ["method", "guide", *each("", " spread"), "seconds", "labels", "difference", "p"]
+    rows = [[*header, *each(" stopped", " seeds")]]
     for line in table.lines:
         scores = [line.scores.get(column) for column in table.columns]
         figures = [x for s in scores for x in ((s.mean, s.spread) if s else (None, None))]
-        numbers = ["" if x is None else f"{x:.2f}" for x in (*figures, line.seconds)]
-        rows.append([line.title, line.guide or "", *numbers])
+        counts = [x for s in scores for x in ((s.stopped, s.seeds) if s else (None, None))]
+        cells = [
+            line.title,
+            line.guide or "",
+            *(_number(x, ".2f") for x in (*figures, line.seconds)),
+        ]
+        cells += [line.labels or "", _number(line.difference, ".2f"), _number(line.p_value, ".3g")]
+        rows.append([*cells, *(_number(count, "d") for count in counts)])
     return as_csv(rows)
 
 
@@ -84,7 +105,7 @@ def _latex(table: Table) -> str:
             return rf"\midrule \multicolumn{{{width}}}{{l}}{{\emph{{{escaped(cells[0])}}}}} \\"
         return " & ".join(map(escaped, cells)) + r" \\"
 
-    width = len(table.columns) + 2
+    width = len(_header(table))
     lines = [
         r"% Needs \usepackage{booktabs}.",
         r"\begin{table}",

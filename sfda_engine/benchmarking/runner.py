@@ -1,187 +1,97 @@
 """`benchmark`: one run for each cell of a table, each in a folder of its own."""
 
-import hashlib
-import json
-import os
-import re
-import shutil
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import product
-from pathlib import Path
 from typing import Any
 
-from sfda_engine.api.adaptation import execute
-from sfda_engine.api.options import IMAGE_OPTIONS, resolve
-from sfda_engine.api.request import request
 from sfda_engine.benchmarking import formats
-from sfda_engine.benchmarking.rows import Row, make_rows, split_settings
-from sfda_engine.benchmarking.suites import SUITES, Suite
-from sfda_engine.benchmarking.table import Cell, Table, make_table
-from sfda_engine.benchmarking.tasks import Task, Tasks, find_tasks
-from sfda_engine.errors import InputError, some, unknown
-from sfda_engine.files import PathLike, parsing, read_json, read_text, write_atomically
-from sfda_engine.hooks.marks import ADAPT
-from sfda_engine.plugin.selection import needs
+from sfda_engine.benchmarking.checkpoints import find_checkpoints
+from sfda_engine.benchmarking.derived_sets import check_shared, with_first_classes
+from sfda_engine.benchmarking.grid import Grid
+from sfda_engine.benchmarking.locks import locked
+from sfda_engine.benchmarking.record import Record
+from sfda_engine.benchmarking.robustness import Cases
+from sfda_engine.benchmarking.rows import Row, make_rows, titles
+from sfda_engine.benchmarking.study import Study, read_study
+from sfda_engine.benchmarking.table import Table, make_table
+from sfda_engine.benchmarking.tasks import Tasks, find_tasks
+from sfda_engine.benchmarking.workers import Worker, check_devices, fill_in_processes
+from sfda_engine.errors import InputError, unknown
+from sfda_engine.files import PathLike, write_atomically
 from sfda_engine.progress import Reporter
-from sfda_engine.results.folder import RunFolder
-from sfda_engine.results.summary import Result
-
-FORMAT_VERSION = 1
-_RUNNING = ("device", "devices", "precision")
-_FOR_SOURCES = ("backbone", "depth", *IMAGE_OPTIONS, *_RUNNING)
-_FOR_CELLS = ("depth", "class_prior", *_RUNNING)
-_OPTIONS = {*_FOR_SOURCES, *_FOR_CELLS, "guide", "shots", "preset"}
 
 
 def benchmark(
-    suite: str = "folder",
-    *,
-    data: PathLike,
-    method: str | Sequence[str],
-    seeds: int = 3,
-    task: str | Sequence[str] = (),
-    set: Mapping[str, Any] | Sequence[str] | None = None,
-    epochs: int | None = None,
-    out: PathLike | None = None,
-    quiet: bool = False,
-    **options: Any,
+    suite: str | None = None, *, config: PathLike | None = None, quiet: bool = False, **options: Any
 ) -> Table:
     """Run tasks × methods × seeds, or what `out` still lacks of them, and write the table there.
 
-    It takes the options of `sfda-engine benchmark`. In `set`, a list of values is a sweep.
+    It takes the options of `sfda-engine benchmark`. In `set`, a list of values is a sweep. A
+    `method` may also be a dict, as a `[[row]]` of the `config` file is.
     """
-    if suite not in SUITES:
-        raise unknown("suite", suite, SUITES)
-    if seeds < 1:
-        raise InputError("--seeds is how many runs each cell has, so it must be 1 or more.")
-    options = {name: value for name, value in options.items() if value not in (None, [])}
-    for name in options.keys() - _OPTIONS:
-        raise unknown("option", name, _OPTIONS)
-    resolve({**options, "preset": None, "target": "any"}, None, ADAPT)
-    source_settings, sweeps = split_settings(set)
-    sweeps |= {} if epochs is None else {f"{ADAPT}.epochs": [epochs]}
-    rows = make_rows([method] if isinstance(method, str) else method, sweeps, options)
-    reporter, data = Reporter(quiet), Path(data).expanduser().resolve()
-    found = find_tasks(SUITES[suite], data, [task] if isinstance(task, str) else task, reporter)
+    study, worker = read_study({"suite": suite, **options}, config), Worker.from_torchrun()
+    reporter, device = Reporter(quiet or worker.rank > 0), study.options.get("device", "auto")
+    check_devices(study.devices, device)
+    rows = make_rows(study)
+    sources, classes, make_tasks = _find(study, study.task, reporter)
+    checkpoints = find_checkpoints(study, sources, classes)
+    _check_against(study, Record.read(study).extended(study, rows).rows)
 
-    folder = Path(out or Path("runs", f"benchmark-{suite}")).expanduser()
-    grid = _Grid(SUITES[suite], found, folder, options, source_settings, reporter)
-    grid.claim(data)
-    with RunFolder(folder).locked():
-        cells = {}
-        everything = list(product(found.tasks, range(seeds), enumerate(rows)))
-        for number, (each, seed, (index, row)) in enumerate(everything, start=1):
-            cell = cells[index, each.name, seed] = grid.cell(row, each, seed)
-            title = row.title + " with the guide" * bool(row.guide)
-            reporter.say(f"[{number}/{len(everything)}] {each.name} {title}, seed {seed}: {cell}")
-        as_published = found.official and not source_settings and grid.follows_the_papers
-        table = make_table(grid.suite, found, rows, seeds, cells, as_published)
-        for suffix, text in formats.as_files(table).items():
-            write_atomically(folder / f"table.{suffix}", text)
+    Record.add(study, rows)
+    asked, grid = make_tasks(), Grid(study, classes, checkpoints, quiet, device)
+    work = [
+        (f"{task.name} {title}{_helped(row)}, seed {seed}", row, task, seed)
+        for task, seed in product(asked.tasks, range(study.seeds))
+        for row, title in zip(rows, titles(rows), strict=True)
+    ]
+    if study.devices > 1:
+        fill_in_processes(study.devices, grid, work)
+    worker.fill(grid, work)
+
+    with locked(study.folder, study.folder / "table"):
+        record, shown = Record.read(study), asked
+        if (record.tasks or []) != study.task:
+            with contextlib.suppress(InputError):  # An earlier task's data may have gone.
+                shown = _find(study, record.tasks or [], Reporter(quiet=True))[2]()
+        tasks = [
+            task
+            for task in shown.tasks
+            if not checkpoints or all(source.name in checkpoints for source in task.sources)
+        ]
+        names = next((each.classes for each in checkpoints.values()), classes)
+        table = make_table(study, replace(shown, tasks=tasks, classes=names), record, grid.found)
+        for name, each in {"table": table, "cases": table.cases}.items():
+            for suffix, text in formats.as_files(each).items() if each else ():
+                write_atomically(study.folder / f"{name}.{suffix}", text)
     reporter.conclude(formats.for_screen(table))
-    reporter.conclude(f"Saved as table.md, table.csv and table.tex in {folder}.")
+    reporter.conclude(f"Saved as table.md, table.csv and table.tex in {study.folder}.")
     return table
 
 
-@dataclass
-class _Grid:
-    suite: Suite
-    found: Tasks
-    folder: Path
-    options: dict[str, Any]
-    source_settings: dict[str, Any]
-    reporter: Reporter
-    failed_sources: dict[Path, Exception] = field(default_factory=dict)
-
-    @property
-    def presets(self) -> list[str]:
-        """Training every layer is the papers' recipe, so it takes their preset unless told not."""
-        given = self.options.get("preset")
-        if given or self.options.get("depth", "all") != "all":
-            return [given] if isinstance(given, str) else list(given or ())
-        return [self.suite.preset] if self.suite.preset else []
-
-    @property
-    def follows_the_papers(self) -> bool:
-        changed = self.options.keys() - {*_RUNNING, "preset", "guide", "depth"}
-        whole = self.options.get("depth", "all") == "all"
-        return whole and not changed and self.presets == [self.suite.preset]
-
-    def claim(self, data: Path) -> None:
-        """Cells are reused by their folder's name, so all that the name leaves out must match."""
-        shared = {
-            k: str(v) for k, v in self.options.items() if k not in ("device", "devices", "guide")
-        }
-        shared |= {"suite": self.suite.title, "data": str(data)}
-        shared |= {key: str(value) for key, value in self.source_settings.items()}
-        path = self.folder / "benchmark.json"
-        if not path.exists():
-            RunFolder.unused(self.folder, "").path.mkdir(parents=True, exist_ok=True)
-            write_atomically(
-                path, json.dumps({"format_version": FORMAT_VERSION, "options": shared})
-            )
-        with parsing(path):
-            saved = read_json(path)
-            if saved["format_version"] > FORMAT_VERSION:
-                raise InputError(f"{path} was written by a newer sfda-engine. Upgrade to go on.")
-            changed = {key for key, _ in shared.items() ^ saved["options"].items()}
-        if changed:
-            raise InputError(
-                f"{self.folder} holds a benchmark with another {some(sorted(changed))}. "
-                "Give --out a new folder."
-            )
-
-    def cell(self, row: Row, task: Task, seed: int) -> Cell:
-        given = {name: self.options.get(name) for name in _FOR_CELLS}
-        given |= {"plugin": row.method.split(), "set": row.settings, "guide": row.guide}
-        given |= {"target": task.target.train, "eval": task.target.test, "seed": seed}
-        given["source"] = task.source.train if needs(row.selections, "source") else None
-        given["shots"] = self.options.get("shots") if row.uses("labeled_target") else None
-        path = self.folder / "cells" / _slug(task.name) / _row_slug(row) / f"seed-{seed}"
-        try:
-            given |= {"checkpoint": self._source(task, seed), "preset": self.presets}
-            return Cell(self._run(path, given, adapting=True), self.suite.per_class)
-        except Exception as error:  # Whatever befalls one cell, the others still count.
-            return Cell(None, error=f"{type(error).__name__}: {error}")
-
-    def _source(self, task: Task, seed: int) -> Path:
-        path = self.folder / "sources" / _slug(task.source.name) / f"seed-{seed}"
-        if path in self.failed_sources:
-            raise self.failed_sources[path]
-        if not RunFolder(path).is_finished:
-            self.reporter.say(f"Training the source model on {task.source.name}, seed {seed}.")
-            given = {name: self.options.get(name) for name in _FOR_SOURCES}
-            given["backbone"] = given["backbone"] or self.suite.backbones.get(task.source.name)
-            given |= {"source": task.source.train, "source_validation": task.source.test}
-            given |= {"classes": self.found.classes, "set": self.source_settings, "seed": seed}
-            try:
-                self._run(path, {**given, "preset": self.presets}, adapting=False)
-            except Exception as error:
-                self.failed_sources[path] = error
-                raise
-        return path
-
-    def _run(self, path: Path, given: Mapping[str, Any], adapting: bool) -> Result:
-        folder = RunFolder(path)
-        if folder.is_finished:
-            return Result.load(path)
-        if folder.snapshot.exists():
-            asked = request({name: given[name] for name in ("device", "devices")}, None, None, path)
-        else:
-            shutil.rmtree(path, ignore_errors=True)
-            asked = request(given, path, None, None, adapting)
-        return execute(replace(asked, scores_only=adapting), Reporter(quiet=True))
+def _find(
+    study: Study, wanted: Sequence[str], reporter: Reporter
+) -> tuple[list[str], list[str], Callable[[], Tasks]]:
+    """The source domains, the source models' classes, and what writes the sets that tasks need."""
+    if study.kind.stresses:
+        cases = Cases.find(study, wanted, reporter)
+        sources = list(dict.fromkeys(source for source, _, _ in cases.cases))
+        return sources, cases.classes, lambda: cases.tasks(study.folder)
+    found = find_tasks(study.kind, study.data, wanted, reporter, study.protocol == "multi-source")
+    sources = list(dict.fromkeys(source.name for task in found.tasks for source in task.sources))
+    if not (count := study.shared_classes):
+        return sources, found.classes, lambda: found
+    check_shared(count, found.classes)
+    is_open = study.protocol == "open"
+    classes = found.classes[:count] if is_open else found.classes
+    return sources, classes, lambda: with_first_classes(found, count, is_open, study.folder)
 
 
-def _slug(name: str) -> str:
-    return re.sub(r"[^\w.+=-]+", "_", name.replace("→", "-to-"))
+def _check_against(study: Study, rows: Sequence[Row]) -> None:
+    if study.against and study.against not in titles(rows):
+        raise unknown("row", study.against, titles(rows))
 
 
-def _row_slug(row: Row) -> str:
-    """A plugin file counts by its content, so that an edit is not answered from old cells."""
-    files = [s.found.distribution for s in row.selections if s.found.distribution.endswith(".py")]
-    settings = sorted((key, str(value)) for key, value in row.settings.items())
-    identity = repr((row.method, row.guide, settings, [read_text(Path(file)) for file in files]))
-    name = _slug(" ".join(map(os.path.basename, row.method.split())))
-    return f"{name[:60]}-{hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+def _helped(row: Row) -> str:
+    return " with the guide" * bool(row.help.guide) + " with labels" * bool(row.help.labelled)

@@ -13,6 +13,7 @@ class Suite:
     preset: The one that gives the papers' protocol.
     backbones: By source domain, where they are not the preset's.
     per_class: Whether the score is the mean over classes.
+    stresses: Whether its tasks are camera faults and class mixes, and its scores gains.
     """
 
     title: str
@@ -23,6 +24,7 @@ class Suite:
     preset: str | None = None
     backbones: Mapping[str, str] = field(default_factory=dict)
     per_class: bool = False
+    stresses: bool = False
 
 
 _OFFICE = "https://faculty.cc.gatech.edu/~judy/domainadapt/"
@@ -93,4 +95,5 @@ SUITES = {
         backbones=dict.fromkeys("ACPS", "resnet18"),
     ),
     "folder": Suite("Domains"),
+    "robustness": Suite("Robustness", stresses=True),
 }

@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 for command in (
     runs.run,
+    models.suggest,
     runs.train_source,
     models.predict,
     models.evaluate,

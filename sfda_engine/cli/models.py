@@ -1,4 +1,4 @@
-"""`predict`, `evaluate` and `export`."""
+"""`suggest`, `predict`, `evaluate` and `export`."""
 
 import dataclasses
 import json
@@ -9,7 +9,7 @@ import typer
 
 import sfda_engine
 from sfda_engine.cli import options as o
-from sfda_engine.cli.options import option
+from sfda_engine.cli.options import DATA, option
 
 Model = Annotated[Path, typer.Argument(help="A run's folder, or its model file.")]
 Checkpoint = Annotated[str, typer.Argument(help="Anything that `run --checkpoint` takes.")]
@@ -18,6 +18,46 @@ Images = Annotated[Path, typer.Argument(help="A folder, a list, CSV or npz file,
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in flags.items() if value is not None}
+
+
+def suggest(
+    checkpoint: Annotated[
+        str, option(DATA, "Anything that `run --checkpoint` takes.", metavar="MODEL")
+    ],
+    target: o.Target,
+    count: Annotated[int, option(None, "How many images to ask about. Default: 10.")] = 10,
+    labeled_target: Annotated[
+        list[Path] | None, option(DATA, "Earlier rounds' CSV files, filled in. Repeatable.")
+    ] = None,
+    out: Annotated[
+        Path, option(None, "The CSV file, with its page beside it. Default: labels.csv.")
+    ] = Path("labels.csv"),
+    overwrite: o.Overwrite = False,
+    embed_photos: Annotated[
+        bool, option(None, "Put the photos in the page, to label elsewhere.", "--embed-photos")
+    ] = False,
+    backbone: o.Backbone = None,
+    backbone_argument: o.BackboneArgument = None,
+    weights: o.Weights = None,
+    head_activation: o.HeadActivation = None,
+    classes: o.Classes = None,
+    verify: o.Verify = None,
+    data_root: o.DataRoot = None,
+    image_size: o.ImageSize = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    crop: o.Crop = None,
+    resize: o.Resize = None,
+    interpolation: o.Interpolation = None,
+    flip: o.Flip = None,
+    bgr: o.Bgr = None,
+    white_level: o.WhiteLevel = None,
+    seed: o.Seed = None,
+    device: o.Device = None,
+    quiet: o.Quiet = False,
+) -> None:
+    """Choose the images most worth labelling, and write a page to label them on."""
+    sfda_engine.suggest(**_given(locals()))
 
 
 def predict(

@@ -46,10 +46,25 @@ HeadActivation = Annotated[
     option(DATA, "In a head of your own: relu (the default), gelu, silu, none, …", metavar="NAME"),
 ]
 Classes = Annotated[Path | None, option(DATA, "Class names in output order: one a line, or JSON.")]
+Verify = Annotated[
+    Path | None, option(DATA, "Your own code's probabilities, which the model must reproduce.")
+]
+Target = Annotated[
+    list[Path] | None,
+    option(DATA, "The new images: a folder, a list, CSV or npz file. Repeat to pool."),
+]
 SourceValidation = Annotated[
     Path | None, option(DATA, "Choose the source model on this, not on a held-out tenth.")
 ]
 Eval = Annotated[list[Path] | None, option(DATA, "A labelled set that is only scored. Repeatable.")]
+Online = Annotated[
+    str | None,
+    option(
+        DATA,
+        "Take the target once, in this order, scoring each batch before learning from it.",
+        metavar="listed|shuffled",
+    ),
+]
 DataRoot = Annotated[Path | None, option(DATA, "The folder that holds a list file's images.")]
 
 ImageSize = Annotated[
@@ -100,6 +115,9 @@ Depth = Annotated[
 Guide = Annotated[
     str | None,
     option(RECIPE, "A frozen timm or Hugging Face encoder that improves labels.", metavar="NAME"),
+]
+ClassDescriptions = Annotated[
+    Path | None, option(RECIPE, "Lines of `name: phrase`, which the guide reads for the names.")
 ]
 ClassPrior = Annotated[
     str | None,

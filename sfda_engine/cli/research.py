@@ -12,25 +12,61 @@ from sfda_engine.cli.options import DATA, RECIPE, RUNNING, option
 
 
 def benchmark(
-    data: Annotated[Path, option(DATA, "The folder that holds the suite's domains.")],
+    data: Annotated[Path | None, option(DATA, "The folder that holds the suite's domains.")] = None,
     method: Annotated[
-        list[str], o.plugin_option(RECIPE, "A row: a plugin, or several in quotes. Repeatable.")
-    ],
+        list[str] | None,
+        o.plugin_option(
+            RECIPE, "A row: a plugin, or in quotes `NAME: PLUGIN ... KEY=VALUE ...`. Repeatable."
+        ),
+    ] = None,
     suite: Annotated[
-        str,
-        option(DATA, f"{', '.join(SUITES)} (the default: any folder of domains).", metavar="NAME"),
-    ] = "folder",
+        str | None,
+        option(DATA, f"{', '.join(SUITES)}. Default: folder, for any domains.", metavar="NAME"),
+    ] = None,
     task: Annotated[
         list[str] | None,
         option(DATA, "Only this task, such as A:W. Repeatable.", metavar="FROM:TO"),
     ] = None,
+    protocol: Annotated[
+        str | None,
+        option(
+            DATA, "closed (the default), partial, open, multi-source or online.", metavar="NAME"
+        ),
+    ] = None,
+    shared_classes: Annotated[
+        int | None, option(DATA, "For partial and open: both domains have the first so many.")
+    ] = None,
+    order: Annotated[
+        str | None,
+        option(DATA, "For online: how images come. Default: shuffled.", metavar="listed|shuffled"),
+    ] = None,
+    checkpoint: Annotated[
+        list[str] | None,
+        option(DATA, "A domain's source model, if not trained here.", metavar="[DOMAIN=]MODEL"),
+    ] = None,
     backbone: o.Backbone = None,
+    backbone_argument: o.BackboneArgument = None,
+    weights: o.Weights = None,
+    head_activation: o.HeadActivation = None,
+    classes: o.Classes = None,
     shots: Annotated[
         int | None, option(DATA, "Target labels a class, for the methods that can use them.")
     ] = None,
+    labels: Annotated[
+        str | None,
+        option(DATA, "A budget of target labels, spent through suggest.", metavar="N|N%"),
+    ] = None,
     image_size: o.ImageSize = None,
+    mean: o.Mean = None,
+    std: o.Std = None,
+    crop: o.Crop = None,
+    resize: o.Resize = None,
+    interpolation: o.Interpolation = None,
     flip: o.Flip = None,
+    bgr: o.Bgr = None,
+    white_level: o.WhiteLevel = None,
     preset: o.Preset = None,
+    config: o.ConfigFile = None,
     set: Annotated[
         list[str] | None,
         option(RECIPE, "Change a setting, or sweep it with commas.", metavar="NAME.KEY=A,B"),
@@ -38,10 +74,21 @@ def benchmark(
     epochs: o.Epochs = None,
     depth: o.Depth = None,
     guide: o.Guide = None,
+    class_descriptions: o.ClassDescriptions = None,
     class_prior: o.ClassPrior = None,
-    seeds: Annotated[int, option(RUNNING, "How many runs each cell has. Default: 3.")] = 3,
+    seeds: Annotated[
+        int | None, option(RUNNING, "How many runs each cell has. Default: 3.")
+    ] = None,
+    per_class: Annotated[
+        bool | None, option(RUNNING, "Add a column for each class.", "--per-class")
+    ] = None,
+    against: Annotated[
+        str | None, option(RUNNING, "Add a paired test against this row.", metavar="ROW")
+    ] = None,
     device: o.Device = None,
-    devices: o.Devices = None,
+    devices: Annotated[
+        int | None, option(RUNNING, "Run this many cells at once, each on its own GPU if any.")
+    ] = None,
     precision: o.Precision = None,
     out: Annotated[
         Path | None, option(RUNNING, "Where to work and resume. Default: runs/benchmark-SUITE.")

@@ -28,13 +28,8 @@ def run(
     weights: o.Weights = None,
     head_activation: o.HeadActivation = None,
     classes: o.Classes = None,
-    verify: Annotated[
-        Path | None, option(DATA, "Your own code's probabilities, which the model must reproduce.")
-    ] = None,
-    target: Annotated[
-        list[Path] | None,
-        option(DATA, "The new images: a folder, a list, CSV or npz file. Repeat to pool."),
-    ] = None,
+    verify: o.Verify = None,
+    target: o.Target = None,
     source: Annotated[
         list[Path] | None,
         option(DATA, "Labelled images to train the source model on. Repeat for an ensemble."),
@@ -54,6 +49,7 @@ def run(
     open_set: Annotated[
         bool | None, option(DATA, "The target has new classes: label them unknown.", "--open-set")
     ] = None,
+    online: o.Online = None,
     image_size: o.ImageSize = None,
     mean: o.Mean = None,
     std: o.Std = None,
@@ -71,6 +67,7 @@ def run(
     learning_rate: o.LearningRate = None,
     depth: o.Depth = None,
     guide: o.Guide = None,
+    class_descriptions: o.ClassDescriptions = None,
     class_prior: o.ClassPrior = None,
     guard: Annotated[
         str | None,

@@ -38,13 +38,10 @@ def decode(
             if not is_deep(file):
                 ImageOps.exif_transpose(file, in_place=True)
             return decode(file, preprocessing, white_level)
-    if is_deep(picture):
-        picture = to_8_bits(values(picture), white_level)
-    if isinstance(picture, np.ndarray):
-        if picture.shape == shape:
-            return picture
-        picture = Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture)
-    image = _resize(_opaque(picture, "RGB" if shape[2] == 3 else "L"), preprocessing)
+    picture = _in_8_bits(picture, white_level)
+    if isinstance(picture, np.ndarray) and picture.shape == shape:
+        return picture
+    image = _resize(_opaque(_as_image(picture), "RGB" if shape[2] == 3 else "L"), preprocessing)
     return np.asarray(image).reshape(shape)
 
 
@@ -52,6 +49,29 @@ def decode_row(
     images: Images, row: int, preprocessing: Preprocessing, fast: bool = True
 ) -> np.ndarray:
     return decode(images.get(row), preprocessing, images.white_level_of(row), fast)
+
+
+def viewable(images: Images, row: int) -> Image.Image:
+    """An image at its own size, upright and in 8 bits, for a person to look at."""
+    picture = images.get(row)
+    if isinstance(picture, Path):
+        with opened(picture) as file:
+            picture = values(file) if is_deep(file) else ImageOps.exif_transpose(file)
+    picture = _in_8_bits(picture, images.white_level_of(row))
+    image = _as_image(picture)
+    return _opaque(image, "L" if image.mode == "L" else "RGB")
+
+
+def _in_8_bits(
+    picture: Image.Image | np.ndarray, white_level: int | None
+) -> Image.Image | np.ndarray:
+    return to_8_bits(values(picture), white_level) if is_deep(picture) else picture
+
+
+def _as_image(picture: Image.Image | np.ndarray) -> Image.Image:
+    if isinstance(picture, np.ndarray):
+        return Image.fromarray(picture[..., 0] if picture.shape[2] == 1 else picture)
+    return picture
 
 
 def _opaque(image: Image.Image, mode: str) -> Image.Image:

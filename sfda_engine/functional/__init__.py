@@ -2,10 +2,12 @@
 
 from sfda_engine.functional.augmentation import random_crop, random_distortion, random_jitter
 from sfda_engine.functional.clustering import centroid_labels, centroids, with_bias_unit
+from sfda_engine.functional.few_labels import known_labels, with_known_labels, worth_labelling
 from sfda_engine.functional.graph import (
     distinct_neighbours,
     graph_embedding,
     graph_rows,
+    merged_duplicates,
     propagated,
     rebalanced,
     softened,
@@ -20,11 +22,13 @@ from sfda_engine.functional.information import (
     information_before_and_after,
     information_maximization,
     inverse_temperature,
+    ramp,
     sureness,
     unknown_threshold,
     vanished_classes,
     weighted_mean,
 )
+from sfda_engine.functional.names import name_evidence, trust_in_names
 from sfda_engine.functional.neighbours import (
     first_duplicates,
     group_means,
@@ -55,11 +59,15 @@ __all__ = [
     "information_maximization",
     "inverse_temperature",
     "is_narrow",
+    "known_labels",
+    "merged_duplicates",
+    "name_evidence",
     "nearest_neighbours",
     "nearest_rows",
     "neighbour_agreement",
     "neighbour_consistency",
     "propagated",
+    "ramp",
     "random_crop",
     "random_distortion",
     "random_jitter",
@@ -67,9 +75,12 @@ __all__ = [
     "sgd_step",
     "softened",
     "sureness",
+    "trust_in_names",
     "typical_class_size",
     "unknown_threshold",
     "vanished_classes",
     "weighted_mean",
     "with_bias_unit",
+    "with_known_labels",
+    "worth_labelling",
 ]

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from sfda_engine.functional.information import even_shares, scale_to_confidence
-from sfda_engine.functional.neighbours import first_duplicates, nearest_neighbours
+from sfda_engine.functional.neighbours import first_duplicates, group_means, nearest_neighbours
 
 _GRAPH_ROWS, _GRAPH_ROWS_PER_CLASS = 8192, 24
 """A graph costs the square of its rows. More than this many add time and little accuracy."""
@@ -45,6 +45,13 @@ def distinct_neighbours(features: Tensor, count: int = 5) -> tuple[Tensor, Tenso
     units = graph_embedding(features[:_GRAPH_ROWS])
     rows = first_duplicates(units).unique()
     return rows, nearest_neighbours(units[rows], count)
+
+
+def merged_duplicates(units: Tensor) -> tuple[Tensor, Tensor]:
+    """(m, width) nodes, one for each group of near-duplicates among the (n, width) rows of
+    `graph_embedding`, and the (n,) node of each row."""
+    groups = first_duplicates(units).unique(return_inverse=True)[1]
+    return F.normalize(group_means(units, groups), dim=1), groups
 
 
 def rebalanced(
@@ -101,21 +108,22 @@ def propagated(
         prior = even_shares(probabilities.shape[1], units.device).to(probabilities.dtype)
     # An overconfident model would outvote the graph.
     start = softened(probabilities.clamp_min(1e-30).log())
-    half_a_class = round(typical_class_size(start.argmax(dim=1)) / 2)
-    graph = _Graph(units, min(neighbours, max(2, half_a_class)))
+    graph = Graph.for_classes(units, start, neighbours)
     from_model = model_weight * start.clamp_min(1e-30).log()
     labels = rebalanced(start, prior, strength)
     for _ in range(rounds):
-        diffused = labels
-        for _ in range(steps):
-            diffused = graph.spread(diffused).lerp_(labels, 1 - alpha)
-        from_graph = 2 * F.normalize(diffused, p=1, dim=1).clamp_min(1e-6).log()
+        from_graph = 2 * graph.votes(labels, alpha, steps)
         labels = rebalanced((from_graph + from_model).softmax(dim=1), prior, strength)
     return labels
 
 
-class _Graph:
+class Graph:
     """Symmetric, normalised by degree, and with mutual neighbours tied the most strongly."""
+
+    @classmethod
+    def for_classes(cls, units: Tensor, probabilities: Tensor, most_neighbours: int) -> "Graph":
+        half_a_class = round(typical_class_size(probabilities.argmax(dim=1)) / 2)
+        return cls(units, min(most_neighbours, max(2, half_a_class)))
 
     def __init__(self, units: Tensor, neighbours: int) -> None:
         nearest = nearest_neighbours(units, neighbours)
@@ -135,3 +143,13 @@ class _Graph:
         return F.embedding_bag(
             self._ends, values, self._offsets, mode="sum", per_sample_weights=self._weights
         )
+
+    def diffused(self, values: Tensor, alpha: float, steps: int) -> Tensor:
+        diffused = values
+        for _ in range(steps):
+            diffused = self.spread(diffused).lerp_(values, 1 - alpha)
+        return diffused
+
+    def votes(self, labels: Tensor, alpha: float, steps: int) -> Tensor:
+        """The logarithms of (n, classes) labels, once diffused."""
+        return F.normalize(self.diffused(labels, alpha, steps), p=1, dim=1).clamp_min(1e-6).log()

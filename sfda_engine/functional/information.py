@@ -96,6 +96,11 @@ def information_before_and_after(before: Tensor, after: Tensor) -> tuple[float, 
     return -float(was) / most, -float(now) / most
 
 
+def ramp(value: float, low: float, high: float) -> float:
+    """0 up to `low`, 1 from `high`, and linear between."""
+    return min(1.0, max(0.0, (value - low) / (high - low)))
+
+
 def weighted_mean(values: Tensor, weights: Tensor) -> Tensor:
     """The mean of (n,) values under (n,) weights; 0 if every weight is 0."""
     return (values * weights).sum() / weights.sum().clamp_min(1e-8)

@@ -20,7 +20,6 @@ class Context(ABC):
         target: The last eval pass over the whole target. Its rows are in random order, and are
             those that `Batch.rows` points to.
         modules: The stage's extra modules, once they are built.
-        guide: The (n, width) features that `--guide` gives the target.
         finished: The names of the stages that have run.
     """
 
@@ -30,13 +29,41 @@ class Context(ABC):
     network: AdaptableNetwork
     target: Outputs
     modules: Mapping[str, nn.Module]
-    guide: Tensor | None
     finished: Sequence[str]
+
+    @property
+    def guide(self) -> Tensor | None:
+        """(n, width) the features that `--guide` gives the target."""
+        return self.guide_features("target")
+
+    @abstractmethod
+    def guide_features(self, role: Role) -> Tensor | None:
+        """The same for the `target` or the `labeled_target`."""
+
+    @property
+    @abstractmethod
+    def guide_scores(self) -> Tensor | None:
+        """(n, classes) the guide's logits for the class names, if it has a text tower.
+
+        The names may mean nothing to it: see `functional.trust_in_names`.
+        """
 
     @property
     @abstractmethod
     def class_prior(self) -> Tensor:
         """(classes,) how common each class is taken to be."""
+
+    @property
+    @abstractmethod
+    def prior_settled(self) -> bool:
+        """Whether that was given by the user or by `assume_prior`, and is no mere estimate."""
+
+    @abstractmethod
+    def assume_prior(self, shares: Tensor) -> None:
+        """Make (classes,) shares the `class_prior` from now on, unless the user gave one.
+
+        If `start_stage` does so and then skips its stage, that is undone.
+        """
 
     @property
     @abstractmethod
@@ -70,7 +97,10 @@ class Context(ABC):
 
     @abstractmethod
     def evaluate(self, role: Role) -> tuple[Outputs, Tensor]:
-        """Run an eval pass over a labelled set, and return its outputs and labels."""
+        """Run an eval pass over a labelled set, and return its outputs and labels.
+
+        The outputs include the `backbone`'s.
+        """
 
     @abstractmethod
     def with_own_statistics(self, count: int | Tensor) -> Tensor:
@@ -79,5 +109,8 @@ class Context(ABC):
         """
 
     @abstractmethod
-    def pseudo_labels(self) -> PseudoLabels:
-        """Run this stage's `pseudo_labels` hooks, as the engine does before each epoch."""
+    def pseudo_labels(self, stage: Stage | None = None) -> PseudoLabels:
+        """Run this stage's `pseudo_labels` hooks, as the engine does before each epoch.
+
+        They see `stage` in place of the present one, if it is given.
+        """

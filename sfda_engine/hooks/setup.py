@@ -24,6 +24,8 @@ class Setup:
         preprocessing: How an image becomes the network's input.
         small_backbone: Whether it is a digit net, which starts from random weights.
         trained: Whether the model came as a checkpoint, so that there is no `source` stage.
+        guided: Whether the run has a `--guide`.
+        online: Whether the target comes batch by batch, once, so that no hook may look ahead.
     """
 
     class_names: Sequence[str]
@@ -35,6 +37,8 @@ class Setup:
     small_backbone: bool
     trained: bool
     open_set: bool = False
+    guided: bool = False
+    online: bool = False
 
     @property
     def classes(self) -> int:

@@ -23,6 +23,7 @@ class Stream(Settings):
         views: How many views each image comes in, under the stage's `augment`. Or an augmentation
             for each view: one of `augment`'s values, or a name from the `augmentations` hook.
         full_batches: Drop every short batch, and repeat a set that is smaller than one.
+        in_order: Do not shuffle, and drop no image: a very short last batch joins the one before.
         rows: (n,) the part of the set to draw from; all of it by default.
         labels: (n,) labels for `rows`, in place of the set's own.
     """
@@ -33,6 +34,7 @@ class Stream(Settings):
     scale: float = Field(default=1.0, gt=0)
     views: Annotated[int, Field(ge=1)] | Annotated[tuple[str, ...], Field(min_length=1)] = 1
     full_batches: bool = False
+    in_order: bool = False
     rows: Tensor | None = None
     labels: Tensor | None = None
 

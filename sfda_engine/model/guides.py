@@ -1,10 +1,13 @@
 """A guide: a frozen encoder from elsewhere, whose features only improve pseudo-labels."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from sfda_engine.data.image_cache import Encoder
 from sfda_engine.errors import InputError, some
@@ -18,15 +21,22 @@ from sfda_engine.model.network import Architecture, Network
 from sfda_engine.model.runtime import Runtime
 
 _SIZE = 224
+_PHRASES_AT_ONCE = 32
+
+Reader = Callable[[Sequence[str]], Tensor]
 
 
 @dataclass(frozen=True)
 class Guide:
-    """Only the backbone of `network` is used."""
+    """Attributes:
+    network: Only its backbone is used.
+    read: A text tower. It gives (phrases, width) weights that turn unit features into logits.
+    """
 
     network: Network
     runtime: Runtime
     encoder: Encoder
+    read: Reader | None = None
 
 
 class _Pooled(nn.Module):
@@ -56,19 +66,22 @@ def load_guide(given: str | nn.Module, beside: Runtime, precision: str) -> Guide
 
     A module must map the adapted model's own inputs to (n, width) features.
     """
+    read = None
     if isinstance(given, nn.Module):
         encoder = backbones.copy_of(given)
         name, preprocessing = backbones.CUSTOM, beside.preprocessing
     else:
-        from_transformers = "/" in given and not given.startswith("hf-hub:")
-        encoder, fields = (_from_transformers if from_transformers else _from_timm)(given)
+        if "/" in given and not given.startswith("hf-hub:"):
+            encoder, fields, read = _from_transformers(given)
+        else:
+            encoder, fields = _from_timm(given)
         # Squashed, as what lies near the edges counts too.
         name, preprocessing = given, Preprocessing(**{**fields, "resize": "squash"})
     width = backbones.feature_width(encoder.cpu(), preprocessing)
     network = Network(encoder, Architecture(backbone=name, width=width), class_count=2)
     runtime = Runtime.choose(str(beside.device), precision, preprocessing)
     runtime.place(network)
-    return Guide(network, runtime, runtime.encoder(network, exact=False))
+    return Guide(network, runtime, runtime.encoder(network, exact=False), read)
 
 
 def _from_timm(name: str) -> tuple[nn.Module, dict[str, Any]]:
@@ -87,7 +100,7 @@ def _from_timm(name: str) -> tuple[nn.Module, dict[str, Any]]:
     }
 
 
-def _from_transformers(name: str) -> tuple[nn.Module, dict[str, Any]]:
+def _from_transformers(name: str) -> tuple[nn.Module, dict[str, Any], Reader | None]:
     model, missing = transformers_models.pretrained("AutoModel", name)
     if not (processor := transformers_models.image_processor(name)):
         raise InputError(f"--guide {name} has no image processor, so it is no image encoder.")
@@ -95,7 +108,22 @@ def _from_transformers(name: str) -> tuple[nn.Module, dict[str, Any]]:
     probe = backbones.probe(Preprocessing(**fields))
     if lacking := [key for key in missing if not key.startswith("pooler.")]:
         raise InputError(f"--guide {name} lacks the weights {some(lacking, 3)}.")
-    return _pooling(name, model.float().eval(), probe), fields
+    tokenizer = transformers_models.tokenizer(name) if hasattr(model, "logit_scale") else None
+    read = None if tokenizer is None else partial(_phrase_weights, model, tokenizer)
+    return _pooling(name, model.float().eval(), probe), fields, read
+
+
+@torch.no_grad()
+def _phrase_weights(model: Any, tokenizer: Any, phrases: Sequence[str]) -> Tensor:
+    # SigLIP pools its last position, so it needs every phrase padded as in training.
+    length, weights = model.config.text_config.max_position_embeddings, []
+    for start in range(0, len(phrases), _PHRASES_AT_ONCE):
+        batch = list(phrases[start : start + _PHRASES_AT_ONCE])
+        tokens = tokenizer(
+            batch, padding="max_length", max_length=length, truncation=True, return_tensors="pt"
+        )
+        weights.append(model.get_text_features(**tokens).pooler_output)
+    return model.logit_scale.exp() * F.normalize(torch.cat(weights), dim=1)
 
 
 @torch.no_grad()

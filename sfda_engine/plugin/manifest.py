@@ -9,7 +9,7 @@ from sfda_engine.settings import Settings
 API_VERSION = 1
 
 Need = Literal["source", "labeled_target", "pixels", "guide"]
-Ability = Literal["labeled_target", "open_set", "guide"]
+Ability = Literal["labeled_target", "open_set", "guide", "class_descriptions", "online"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +23,8 @@ class Manifest:
             imported only when a run uses it.
         settings: What `--set NAME.key=value` may change.
         needs: `source` images, a `labeled_target`, a `guide`, or `pixels` (no cached features).
-        handles: What it can work with but does not need.
+        handles: What it can work with but does not need. One that reads the guide's scores
+            handles `class_descriptions`.
         terms: Its loss terms in the `adapt` stage, so that a clash is found before any work.
         optimizers: The values of a stage's `optimizer` that its update rule follows. Any other is
             refused; with none listed, any change by the user is.

@@ -114,10 +114,14 @@ def check_needs(selections: Sequence[Selection], given: set[str]) -> None:
                 f"--open-set. Give --plugin one that can: {_methods_with('open_set')}."
             )
     used = {use for s in selections for use in (*s.manifest.needs, *s.manifest.handles)}
-    for unused in sorted(given & {"labeled_target", "guide"} - used):
-        what = "a guide" if unused == "guide" else "labelled target images (--eval only scores)"
+    inputs = {
+        "labeled_target": "labelled target images (--eval only scores)",
+        "guide": "a guide",
+        "class_descriptions": "--class-descriptions",
+    }
+    for unused in (name for name in inputs if name in given - used):
         raise InputError(
-            f"{some(dict.fromkeys(s.typed for s in selections))} would not use {what}. "
+            f"{some(dict.fromkeys(s.typed for s in selections))} would not use {inputs[unused]}. "
             f"Give --plugin one that does: {_methods_with(unused)}."
         )
 

@@ -13,6 +13,7 @@ from sfda_engine.results.summary import Result
 
 _CURVES = {
     "accuracy": "Accuracy on the target (%)",
+    "pseudo_label_accuracy": "Accuracy of the pseudo-labels (%)",
     "neighbour_consistency": "Neighbour consistency (no labels; not an accuracy)",
 }
 

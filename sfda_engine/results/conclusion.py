@@ -47,10 +47,19 @@ class Conclusion:
         result = _result(folder, found, sets, before, after, skipped, {**seconds, **found.seconds})
         result = replace(result, guide=self.guide)
         if target := sets.get("target"):
+            others = {"guide": found.guide_scores, "online": found.online}
+            predicted = {k: x.argmax(dim=1).cpu() for k, x in others.items() if x is not None}
+            figures = {k: scores.accuracy(each, target.truth) for k, each in predicted.items()}
+            result = replace(
+                result, guide_accuracy=figures.get("guide"), online_accuracy=figures.get("online")
+            )
             labels = before["target"].labels, after["target"].labels
             result = reviewed(result, *labels, model.classes)
         if self.scores_only:
             kept = {"target": found.after["target"].softmax(dim=1).half()}
+            if role := result.scored_on:
+                named = {"before": before[role].labels, "after": after[role].labels}
+                kept |= sets[role].outcomes(named | (predicted if role == "target" else {}))
             write_atomically(folder.probabilities, safetensors.torch.save(kept))
         else:
             save_model(model, folder.path / MODEL_FILE, result.verdict)
@@ -113,6 +122,8 @@ def _result(
         verdict=found.verdict if adapting else "trained",
         reason=found.reason if adapting else "The source model is ready to adapt.",
         guide=None,
+        labeled_images=found.labeled_images,
+        guard_warning=found.guard_warning,
         scored_on=role,
         stages=found.stages,
         source_accuracy=found.source_accuracy,

@@ -7,11 +7,16 @@ import os
 from pathlib import Path
 from urllib.parse import quote
 
-from PIL import Image
-
-from sfda_engine.data.decoding import decode_row
+from sfda_engine.data.decoding import viewable
 from sfda_engine.data.images import Images
-from sfda_engine.hooks.preprocessing import Preprocessing
+
+_IN_BROWSERS = (".jpg", ".jpeg", ".png", ".gif", ".webp", ".bmp", ".avif")
+
+
+def shows_in_browsers(images: Images, row: int) -> bool:
+    """Whether a link would do. Past 8 bits, a browser may show an image as black."""
+    known = images.has_a_file_each and images.files[row].suffix.lower() in _IN_BROWSERS
+    return known and not images.white_level_of(row)
 
 
 def linked(images: Images, row: int, page: Path) -> str | None:
@@ -26,11 +31,9 @@ def linked(images: Images, row: int, page: Path) -> str | None:
 
 def embedded(images: Images, row: int, side: int) -> str | None:
     """The image itself, as an address. None if its file has gone, which must not cost a run."""
-    jpeg, shape = (
-        io.BytesIO(),
-        Preprocessing(image_size=side, mean=(0,), std=(1,), resize="shorter"),
-    )
     with contextlib.suppress(OSError, ValueError):
-        Image.fromarray(decode_row(images, row, shape)).save(jpeg, "JPEG")
+        jpeg, image = io.BytesIO(), viewable(images, row)
+        image.thumbnail((side, side))
+        image.save(jpeg, "JPEG")
         return f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
     return None

@@ -13,7 +13,7 @@ from sfda_engine.files import write_atomically
 from sfda_engine.functional import unknown_threshold
 from sfda_engine.hooks.setup import Setup
 from sfda_engine.hooks.stage import Stage
-from sfda_engine.hooks.values import Outputs
+from sfda_engine.hooks.values import Outputs, PseudoLabels
 from sfda_engine.model.network import Model, combine, decide
 from sfda_engine.model.storage import save_model
 from sfda_engine.plugin.calls import Caller
@@ -23,19 +23,31 @@ from sfda_engine.results.scores import Scored, accuracy
 from sfda_engine.training import health
 from sfda_engine.training.loop import Evaluate, Trainer
 
+_MAPPED_IMAGES = 400
+"""Enough to show clusters, and quick to lay out. Rows are in no order, so the first will do."""
+
 
 @dataclass
 class Findings:
-    """`before` and `after` hold (n, classes) logits for each scored set, by its role."""
+    """`before` and `after` hold (n, classes) logits for each scored set, by its role.
+
+    `online` holds those that the target's images got as they came. `features_before` and `features`
+    are those of its first images.
+    """
 
     before: dict[str, Tensor] = field(default_factory=dict)
     after: dict[str, Tensor] = field(default_factory=dict)
+    online: Tensor | None = None
+    features_before: Tensor | None = None
     features: Tensor | None = None
+    guide_scores: Tensor | None = None
     history: list[dict[str, Any]] = field(default_factory=list)
     stages: list[dict[str, Any]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     verdict: str = ""
     reason: str = ""
+    guard_warning: str | None = None
+    labeled_images: int = 0
     source_accuracy: float | None = None
 
 
@@ -54,7 +66,14 @@ def merge(members: Sequence[Findings]) -> Findings:
     return Findings(
         before={role: combine([m.before[role] for m in members]) for role in first.before},
         after={role: combine([m.after[role] for m in members]) for role in first.after},
+        online=combine(online)
+        if (online := [m.online for m in members if m.online is not None])
+        else None,
+        features_before=first.features_before,
         features=first.features,
+        guide_scores=first.guide_scores,
+        labeled_images=first.labeled_images,
+        guard_warning=next(filter(None, (member.guard_warning for member in members)), None),
         history=[{"member": n, **record} for n, m in numbered for record in m.history],
         seconds={
             step: sum(m.seconds.get(step, 0) for m in members)
@@ -85,6 +104,7 @@ class Recorder:
         self._folder, self._model, self._scored = folder, model, scored
         self._setup, self._reporter, self._log = setup, reporter, log
         self._found = Findings()
+        self._pseudo_label_accuracy: float | None = None
         self._clock = time.perf_counter()
 
     def state_dict(self) -> dict[str, Any]:
@@ -99,15 +119,30 @@ class Recorder:
 
     def source_ready(self, target: Outputs | None, evaluate: Evaluate) -> None:
         self._found.before = self._logits(target, evaluate)
+        if target:
+            self._found.features_before = target.features[:_MAPPED_IMAGES].cpu().clone()
+            self._found.online = target.logits.cpu().clone() if self._setup.online else None
         if target and not self._setup.trained and self._folder.writes:
             save_model(self._model, self._folder.source_model)
         self._charge("scoring")
+
+    def pseudo_labelled(self, labels: PseudoLabels) -> None:
+        """Scored here, so that no hook sees a true label. Those that abstain do not count."""
+        truth, given = self._scored["target"].truth, (labels.weights > 0).cpu()
+        if truth is not None:
+            self._pseudo_label_accuracy = accuracy(labels.classes.cpu()[given], truth[given])
+
+    def predicted_online(self, rows: Tensor, logits: Tensor) -> None:
+        assert self._found.online is not None
+        self._found.online[rows.cpu()] = logits.to(self._found.online)
 
     def epoch_done(self, record: dict[str, Any], target: Outputs | None) -> None:
         scored = self._accuracy({"target": target.logits}, "target") if target else None
         if self._folder.writes:
             self._log(record=copy.deepcopy(record), folder=self._folder.path)
-        record |= {} if scored is None else {"accuracy": scored}
+        scores = {"pseudo_label_accuracy": self._pseudo_label_accuracy, "accuracy": scored}
+        record |= {name: score for name, score in scores.items() if score is not None}
+        self._pseudo_label_accuracy = None
         self._found.history.append(record)
         if self._folder.writes:
             write_metrics(self._folder, self._found.history)
@@ -134,11 +169,13 @@ class Recorder:
         found, target = self._found, trainer.target
         found.verdict, reason = trainer.guard.verdict()
         found.reason = " ".join([*trainer.run.notes.said, reason])
+        found.guard_warning, found.guide_scores = trainer.guard.stopped, trainer.run.guide_scores
+        found.labeled_images = trainer.run.setup.sizes.get("labeled_target", 0)
         if revised or found.verdict != "adapted":
             found.after = self._logits(target, trainer.inputs.evaluate)
         if found.verdict == "kept_source" and trainer.run.given_logits is not None:
             found.reason += " The saved model is the network that learnt the given outputs."
-        found.features = target.features.cpu() if target else None
+        found.features = target.features[:_MAPPED_IMAGES].cpu() if target else None
         found.source_accuracy = trainer.validation.best.get("accuracy")
         self._charge("scoring")
         return found

@@ -21,7 +21,6 @@ from sfda_engine.results.tables import change_in_words, result_rows
 
 MOST_CLASSES = 40
 _THUMBNAILS = 16
-_MAP_POINTS = 400
 _THUMBNAIL_SIDE = 112
 
 
@@ -51,7 +50,14 @@ def write_report(
         shares=_shares(was.labels, now.labels, len(labels)),
         confidence=[(x.confidence.histc(10, 0, 1) / len(x.labels)).tolist() for x in (was, now)],
         curves=_curves(found.history),
-        points=_feature_map(found.features, now.labels),
+        maps={
+            when: _feature_map(features, decided.labels)
+            for when, features, decided in (
+                ("Before", found.features_before, was),
+                ("After", found.features, now),
+            )
+            if features is not None
+        },
         galleries={
             title: _gallery(sets["target"], rows.tolist(), was, now, path, embed_photos)
             for title, rows in galleries.items()
@@ -77,15 +83,16 @@ def _curves(history: Sequence[Mapping[str, Any]]) -> list[tuple[str, list[float]
         for term in dict.fromkeys(term for record in records for term in record["losses"]):
             values = [record["losses"][term] for record in records if term in record["losses"]]
             curves.append((f"{title}: {term}", values))
+        if scored := [r["pseudo_label_accuracy"] for r in records if "pseudo_label_accuracy" in r]:
+            curves.append((f"{title}: pseudo-label accuracy (%)", scored))
     return curves
 
 
-def _feature_map(features: Tensor | None, labels: Tensor) -> list[tuple[float, float, int]]:
-    """t-SNE of a sample, scaled to the unit square. Rows are in no order, so the first will do."""
+def _feature_map(features: Tensor, labels: Tensor) -> list[tuple[float, float, int]]:
+    """t-SNE, scaled to the unit square."""
     from sklearn.manifold import TSNE
 
-    assert features is not None
-    units = F.normalize(features[:_MAP_POINTS].nan_to_num(), dim=1)
+    units = F.normalize(features.nan_to_num(), dim=1)
     tsne = TSNE(
         perplexity=min(20, (len(units) - 1) / 3),
         metric="precomputed",

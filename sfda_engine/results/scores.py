@@ -1,10 +1,12 @@
 """Accuracy, in percent. Rows whose truth is negative have no label and are left out."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from sfda_engine.data.classes import NO_LABEL
 from sfda_engine.data.image_cache import Domain
 
 
@@ -18,6 +20,15 @@ class Scored:
     @property
     def names(self) -> list[str]:
         return [self.domain.cache.images.names[row] for row in self.domain.rows.tolist()]
+
+    def outcomes(self, predicted: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Some (n,) labels and the `truth`, in the listing's order, so that runs pair up."""
+        assert self.truth is not None
+        count, rows = len(self.domain.cache.images), self.domain.rows
+        return {
+            name: labels.new_full((count,), NO_LABEL).index_copy_(0, rows, labels)
+            for name, labels in {**predicted, "truth": self.truth}.items()
+        }
 
 
 def accuracy(predicted: Tensor, truth: Tensor | None) -> float | None:

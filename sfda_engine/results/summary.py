@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,10 @@ class Result:
         verdict: `adapted`, `stopped_early` or `kept_source`; `worse` if given labels show a
             loss; `trained` after `train-source`.
         guide: The outside encoder that helped, if one did.
+        guide_accuracy: That guide's own on the target, from the class names alone.
+        online_accuracy: With `--online`, of the labels that the target's images got as they came.
+        labeled_images: How many labelled target images were trained on. They never score.
+        guard_warning: Why the guard stopped the run, or would have with `--guard on`.
         scored_on: The first `eval` set, or else `target`: what the accuracies are of.
         change: The paired change in accuracy, in points, with a 95% interval.
         evals: For each `--eval`, its `name`, `accuracy_before`, `accuracy_after` and `change`.
@@ -58,17 +62,20 @@ class Result:
     skipped: list[dict[str, str]]
     seconds: dict[str, float]
     versions: dict[str, str]
-    evals: list[dict[str, Any]]
+    evals: list[dict[str, Any]] = field(default_factory=list)
+    guide_accuracy: float | None = None
+    online_accuracy: float | None = None
+    labeled_images: int = 0
+    guard_warning: str | None = None
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Result:
         path = RunFolder(Path(folder)).summary
         with parsing(path):
-            content = {"evals": [], **read_json(path)}
+            content = read_json(path)
             if content["format_version"] > FORMAT_VERSION:
                 raise InputError(f"{path} was written by a newer sfda-engine. Upgrade to read it.")
-            values = {field.name: content[field.name] for field in fields(cls)[1:]}
-            return TypeAdapter(cls).validate_python({"folder": folder, **values})
+            return TypeAdapter(cls).validate_python({**content, "folder": folder})
 
     def save(self) -> None:
         content = {"format_version": FORMAT_VERSION, **asdict(self)}

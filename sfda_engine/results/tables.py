@@ -60,6 +60,8 @@ def result_rows(result: Result) -> list[tuple[str, str, str]]:
         pairs[title] = each["accuracy_before"], each["accuracy_after"]
     for stage in result.stages if len(result.stages) > 1 else ():
         pairs[f"accuracy after {stage['name']} (%)"] = (None, stage["accuracy"])
+    pairs["online accuracy on target (%)"] = (None, result.online_accuracy)
+    pairs["the guide's own accuracy on target (%)"] = (None, result.guide_accuracy)
     pairs["accuracy on held-out source (%)"] = (
         (result.source_accuracy, None) if result.images else (None, result.source_accuracy)
     )
@@ -94,6 +96,8 @@ def show_result(result: Result, reporter: Reporter) -> None:
     reporter.conclude(f"Verdict: {result.verdict}. {result.reason}", style)
     if result.guide:
         reporter.conclude(f"The guide {result.guide} helped. The saved model does not need it.")
+    if result.labeled_images:
+        reporter.conclude(f"{result.labeled_images:,} labelled images helped, and do not score.")
     if result.images:
         reporter.conclude(change_in_words(result))
     if result.skipped:

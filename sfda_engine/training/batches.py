@@ -52,7 +52,7 @@ class Batches:
             rows = torch.arange(len(domain)) if stream.rows is None else stream.rows.cpu()
             labels = domain.subset(rows).labels if stream.labels is None else stream.labels.cpu()
             size = sampling.batch_size(stage, stream)
-            sampler = sampling.Sampler(len(rows), size, stream.full_batches, *self._place, name)
+            sampler = sampling.Sampler(len(rows), size, stream, *self._place, name)
             views = [own_augmentations.get(x, x) for x in stream.augmentations(stage.augment)]
             self._sources[name] = _Source(domain, rows, labels, sampler, views)
         sizes = {name: len(source.rows) for name, source in self._sources.items()}

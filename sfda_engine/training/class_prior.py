@@ -31,12 +31,14 @@ class ClassPrior:
     Attributes:
         distribution: (classes,) the prior: given, or even until the source model meets the target.
         narrow: The target is nearly one class.
+        assumed: A plugin has settled the prior.
     """
 
     distribution: Tensor
     given: bool
     notes: Notes
     narrow: bool = False
+    assumed: bool = False
     _to_estimate_from: tuple[Tensor, Tensor] | None = None
 
     def settle(self, outputs: Outputs, target: Domain, inputs: PixelInputs) -> None:
@@ -47,6 +49,14 @@ class ClassPrior:
         elif not (piled and len(target) >= _SAMPLE and _input_shift(target, inputs) > _FAR):
             self._to_estimate_from = outputs.features, outputs.logits
             self.narrow = piled and evenness(estimated_prior(*self._to_estimate_from)) < _EVEN_FROM
+
+    def assume(self, shares: Tensor) -> None:
+        if not self.given:
+            self.distribution, self.assumed, self._to_estimate_from = shares, True, None
+
+    def undo_assumption(self, earlier: dict[str, Any]) -> None:
+        if self.assumed:
+            self.load_state_dict(earlier)
 
     def read(self) -> Tensor:
         if self._to_estimate_from:
@@ -68,7 +78,7 @@ class ClassPrior:
         return float(not self.narrow) if stage.batch_statistics is None else stage.batch_statistics
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("distribution", "narrow", "_to_estimate_from")}
+        return {name: value for name, value in vars(self).items() if name not in ("given", "notes")}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

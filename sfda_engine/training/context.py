@@ -1,7 +1,7 @@
 """What stays the same throughout a run, and what hooks see of it between steps."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,8 @@ class Run:
     """Attributes:
     domains: By role. The target has no labels; `validation` may stand for a held-out tenth.
     given_logits: Another model's outputs for the target, which stand for the source model's.
+    guide: The guide's features, by role.
+    arrival: Online, the (n,) order in which the target's images come.
     """
 
     setup: Setup
@@ -37,7 +39,9 @@ class Run:
     prior: ClassPrior
     notes: Notes
     given_logits: Tensor | None = None
-    guide: Tensor | None = None
+    guide: Mapping[str, Tensor] = field(default_factory=dict)
+    guide_scores: Tensor | None = None
+    arrival: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -50,13 +54,26 @@ class TrainingContext(Context):
     epoch: int
     network: Network
     target: Outputs
-    guide: Tensor | None
     finished: Sequence[str]
     modules: Mapping[str, nn.Module] = field(default_factory=dict)
+
+    def guide_features(self, role: Role) -> Tensor | None:
+        return self._run.guide.get(role)
+
+    @property
+    def guide_scores(self) -> Tensor | None:
+        return self._run.guide_scores
 
     @property
     def class_prior(self) -> Tensor:
         return self._run.prior.read()
+
+    @property
+    def prior_settled(self) -> bool:
+        return self._run.prior.given or self._run.prior.assumed
+
+    def assume_prior(self, shares: Tensor) -> None:
+        self._run.prior.assume(shares)
 
     @property
     def narrow(self) -> bool:
@@ -91,7 +108,9 @@ class TrainingContext(Context):
         domain = self._run.domains[role]
         if domain.labels is None:
             raise ValueError(f"{role} has no labels")
-        return self._inputs.evaluate(domain), self._inputs.runtime.send(domain.labels)
+        outputs = self._inputs.evaluate(domain)
+        encoded = self._inputs.features(domain) if outputs.backbone is None else outputs.backbone
+        return replace(outputs, backbone=encoded.float()), self._inputs.runtime.send(domain.labels)
 
     def with_own_statistics(self, count: int | Tensor) -> Tensor:
         target, everywhere = self._run.domains["target"], self.stage.batch_statistics is None
@@ -101,7 +120,7 @@ class TrainingContext(Context):
         return self._inputs.runtime.with_own_statistics(self.network, pixels, layers, keep=False)
 
     @torch.no_grad()
-    def pseudo_labels(self) -> PseudoLabels:
+    def pseudo_labels(self, stage: Stage | None = None) -> PseudoLabels:
         probabilities = self.target.probabilities
         threshold = unknown_threshold(probabilities) if self.setup.open_set else torch.inf
         own = PseudoLabels(probabilities, (entropy(probabilities) <= threshold).float())
@@ -115,5 +134,6 @@ class TrainingContext(Context):
                 raise hook.fault(f"returned the shapes {shapes}, not {expected}")
             return {"labels": labels}
 
-        answers = self._hooks["pseudo_labels"](checked, context=self, labels=own)
+        context = replace(self, stage=stage or self.stage)
+        answers = self._hooks["pseudo_labels"](checked, context=context, labels=own)
         return checked(answers[-1])["labels"] if answers else own

@@ -53,11 +53,13 @@ class Guard:
         self.reference: Reference | None = None
 
     def state_dict(self) -> dict[str, Any]:
-        return {**vars(self._state), "reference": self.reference and vars(self.reference)}
+        parts = {"reference": self.reference, "supervision": self._supervision}
+        return vars(self._state) | {name: part and vars(part) for name, part in parts.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = copy.copy(state)
         reference = state.pop("reference")
+        self._supervision = Supervision(**state.pop("supervision", vars(self._supervision)))
         self.reference, self._state = reference and Reference(**reference), _State(**state)
 
     @property
@@ -66,10 +68,17 @@ class Guard:
         state = self._state
         return state.sound_at is not None if self.acts and state.stopped else state.trained
 
+    @property
+    def stopped(self) -> str | None:
+        return self._state.stopped
+
     def start(self, source: Outputs) -> None:
         assert self._target
         sample = self._target.sample(_SAMPLE).to(source.logits.device)
         self.reference = Reference.of(source, sample, self._given_prior)
+
+    def meet_labels(self, source: Outputs, labels: Tensor) -> None:
+        self._supervision = self._supervision.given(source.logits, labels.to(source.logits.device))
 
     def cover(self, backbone: bool) -> None:
         """Add what is about to move, and has not moved before, to the weights to fall back on."""

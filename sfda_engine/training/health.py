@@ -24,6 +24,8 @@ from sfda_engine.settings import Settings
 FIGURES = ("neighbour_consistency", "sure_labels_kept")
 _STRAY_IMAGES = 2
 """So few changes prove nothing, however small the target."""
+_UNDER_ITS_LABELS = 0.2
+"""A few labels overstate a rare class's share, but seldom five times over."""
 
 
 class GuardSettings(Settings):
@@ -78,10 +80,25 @@ class Reference:
 
 @dataclass(frozen=True)
 class Supervision:
-    """Which true labels the adaptation trains on."""
+    """Which true labels the adaptation trains on.
+
+    Attributes:
+        overruled: The share of the target's labels that the source model gets wrong.
+        shares: (classes,) among those labels, less one of each, which may be a stray image. They
+            count once labels repeat, so that a class with none is probably rare.
+    """
 
     source: bool = False
     target: bool = False
+    overruled: float = 0
+    shares: Tensor | None = None
+
+    def given(self, logits: Tensor, labels: Tensor) -> "Supervision":
+        """From the source model's (m, classes) logits, for images with (m,) labels."""
+        counts = labels.bincount(minlength=logits.shape[1])
+        wrong = (logits.argmax(dim=1) != labels).sum()
+        shares = (counts - 1) / len(labels) if len(labels) >= 2 * counts.count_nonzero() else None
+        return Supervision(self.source, True, float(wrong) / (len(labels) + _STRAY_IMAGES), shares)
 
 
 @dataclass(frozen=True)
@@ -122,8 +139,10 @@ def judge(
     else:
         # Consistency says little of labels that were nearly all one class.
         credit = (now - was) * (1 - float(priors[0].square().sum()))
-    excess = (0 if supervision.source else lost) - credit
+    excess = (0 if supervision.source else max(0, lost - supervision.overruled)) - credit
     gone = vanished_classes(before, labels, classes)
+    if supervision.shares is not None:  # They may show that a class is rare or absent.
+        gone &= priors[1] < _UNDER_ITS_LABELS * supervision.shares
     vanished = float(gone[before[_confident_rows(source)]].float().mean())
 
     labeled = supervision.source or supervision.target

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from sfda_engine.data.image_cache import Domain
 from sfda_engine.errors import InputError, TrainingError
@@ -18,7 +18,7 @@ from sfda_engine.model.network import copied_weights, load_weights
 from sfda_engine.plugin import planning
 from sfda_engine.plugin.composition import Composition, StageHooks
 from sfda_engine.plugin.planning import Planned
-from sfda_engine.training import stage_start
+from sfda_engine.training import online, stage_start
 from sfda_engine.training.batches import Batches
 from sfda_engine.training.context import Run, TrainingContext
 from sfda_engine.training.guard import Failure, Guard
@@ -40,6 +40,10 @@ class Observer(Protocol):
     """Scores and records a run. Nothing flows back from it into training."""
 
     def source_ready(self, target: Outputs | None, evaluate: Evaluate) -> None: ...
+
+    def pseudo_labelled(self, labels: PseudoLabels) -> None: ...
+
+    def predicted_online(self, rows: Tensor, logits: Tensor) -> None: ...
 
     def epoch_done(self, record: dict[str, Any], target: Outputs | None) -> None: ...
 
@@ -136,6 +140,8 @@ class Trainer:
                 raise InputError("the model's outputs are not finite. Check --mean and --std.")
             self.target = target
             self.guard.start(target)
+            if (labelled := run.domains.get("labeled_target")) and labelled.labels is not None:
+                self.guard.meet_labels(self.inputs.evaluate(labelled), labelled.labels)
             run.prior.settle(target, domain, self.inputs)
         self.observer.source_ready(self.target, self.inputs.evaluate)
         self.guard.cover(backbone=not self.inputs.on_features)
@@ -146,6 +152,8 @@ class Trainer:
         if state.stage is None:
             if (started := self._start(planned.stage, hooks, later)) is None:
                 return
+            if self.target and run.arrival is not None:
+                started = online.in_order(started, run.arrival)
             state.stage = started.model_dump()
         stage = Stage.model_validate(state.stage)
         self.inputs = plain_inputs(self.inputs, stage.on_features)
@@ -176,6 +184,8 @@ class Trainer:
             started_at = time.perf_counter()
             seed_everything(run.seed, stage.name, state.epoch)
             labels = self._context(stage, hooks, modules).pseudo_labels() if self.target else None
+            if labels and hooks["pseudo_labels"].hooks:
+                self.observer.pseudo_labelled(labels)
             losses, figures = self._run_epoch(learner, batches, labels)
             state.epoch += 1
             if run.budget.is_spent(stage):
@@ -210,6 +220,7 @@ class Trainer:
             return None
         network, notes, backbone = self.inputs.network, self.run.notes, not self.inputs.on_features
         untouched = copied_weights(network, backbone) if hooks["start_stage"].hooks else {}
+        prior = self.run.prior.state_dict()
         seed_everything(self.run.seed, stage.name, "start")
         budget, started, fitted = self.run.budget, time.perf_counter(), None
         # To decide, a plugin may ask for the labels.
@@ -227,6 +238,7 @@ class Trainer:
             notes.say(f"Skipped {stage.name}: {decision}.")
         if fitted is None and untouched:  # A hook may have prepared the network for it.
             load_weights(network, untouched)
+            self.run.prior.undo_assumption(prior)
         return fitted
 
     def _run_epoch(
@@ -240,6 +252,9 @@ class Trainer:
         title, detail = f"{stage.name} {epoch + 1}/{stage.epochs}", ""
         with self.inputs.reporter.task(title, batches.images * count) as advance:
             for index, drawn in zip(indices, batches.drawn(indices), strict=True):
+                if labels and self.run.arrival is not None:
+                    rows, target = drawn.batches["target"].rows, self.run.domains["target"]
+                    self.observer.predicted_online(rows, online.predicted(learner, target, rows))
                 terms, more = learner.step(index, drawn, labels)
                 losses.add(terms)
                 figures.add(more.items())
@@ -290,7 +305,6 @@ class Trainer:
         return TrainingContext(
             *(run, self.inputs, hooks, run.setup, stage, state.epoch, network),
             target=self.target or unseen,
-            guide=run.guide,
             finished=tuple(state.finished),
             modules=modules or {},
         )

@@ -64,14 +64,17 @@ def steps_per_epoch(stage: Stage, sizes: dict[str, int]) -> int:
 class Sampler:
     """Positions in a stream, reshuffled each time that it runs out."""
 
-    def __init__(self, count: int, size: int, full_batches: bool, *place: object) -> None:
-        self._count, self._size, self._place = count, size, place
-        self._per_pass = batches_per_pass(count, size, full_batches)
-        self._copies = -(-size // count) if full_batches or count == 1 else 1
+    def __init__(self, count: int, size: int, stream: Stream, *place: object) -> None:
+        self._count, self._size, self._place, self._in_order = count, size, place, stream.in_order
+        self._per_pass = batches_per_pass(count, size, stream.full_batches)
+        self._copies = -(-size // count) if stream.full_batches or count == 1 else 1
         self._order: tuple[int, Tensor] | None = None
 
     def batch(self, step: int) -> Tensor:
         lap, index = divmod(step, self._per_pass)
+        if self._in_order:
+            end = self._count if index + 1 == self._per_pass else (index + 1) * self._size
+            return torch.arange(index * self._size, end)
         if self._order is None or self._order[0] != lap:
             order = torch.randperm(self._count, generator=generator(*self._place, lap))
             self._order = lap, order.repeat(self._copies)

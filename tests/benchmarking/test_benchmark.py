@@ -8,33 +8,15 @@ import torch
 from torch import nn
 
 import sfda_engine
-from helpers import image_tree, plugin_file
+from helpers import BRIEF, image_tree, plugin_file, scores
 from sfda_engine import InputError, Result
-from sfda_engine.benchmarking import formats, runner
+from sfda_engine.benchmarking import formats, grid
 from sfda_engine.benchmarking.suites import SUITES
 from sfda_engine.benchmarking.table import Line, Score, Table, ensemble_pick
 from sfda_engine.benchmarking.tasks import find_tasks
 from sfda_engine.progress import Reporter
 from sfda_engine.results import snapshots
 from sfda_engine.testing import toy
-
-BRIEF = {"backbone": "lenet-bn", "image_size": 16, "epochs": 2, "set": {"source.epochs": 2}}
-
-
-@pytest.fixture
-def fill(tmp_path):
-    image_tree(tmp_path / "data/day", 48)
-    image_tree(tmp_path / "data/dusk", 48, seed=1, shifted=True)
-
-    def fill(out="out", **options):
-        defaults = {"data": tmp_path / "data", "method": ["source-only", "shot"], "seeds": 2}
-        return sfda_engine.benchmark(out=tmp_path / out, quiet=True, **defaults | BRIEF | options)
-
-    return fill
-
-
-def scores(table):
-    return {line.title: line.scores for line in table.lines}
 
 
 def test_a_cell_is_the_mean_and_spread_of_its_runs_last_models(fill, tmp_path):
@@ -61,7 +43,7 @@ def test_stopped_half_way_it_gives_the_same_table_and_repeats_nothing(fill, monk
         with pytest.raises(KeyboardInterrupt):
             fill()
     assert scores(fill()) == expected
-    monkeypatch.setattr(runner, "execute", None)
+    monkeypatch.setattr(grid, "execute", None)
     assert scores(fill()) == expected
     with pytest.raises(InputError, match="another image_size"):
         fill(image_size=20)

@@ -73,7 +73,7 @@ def test_each_image_of_a_batch_is_augmented_apart(augment):
     torch.manual_seed(0)
     preprocessing = Preprocessing(image_size=16, crop=0.5, mean=(0,), std=(1,), flip=True)
     pixels = torch.randint(256, (1, 32, 32, 3), dtype=torch.uint8).repeat(6, 1, 1, 1)
-    views = preprocessing.inputs(pixels, augment)
+    views = preprocessing.finished(preprocessing.cropped(pixels, augment), augment)
     assert views.shape == (6, 3, 16, 16)
     assert len(views.flatten(1).unique(dim=0)) == 6
     assert 0 <= views.min() <= views.max() <= 1 + 1e-6

@@ -27,6 +27,11 @@ class Ape:
 
     @hookimpl
     def stages(self, setup: Setup) -> list[Stage]:
+        if setup.trained and self.settings.temperature != ApeSettings().temperature:
+            raise InputError(
+                "ape.temperature is that of a new classifier, and a --checkpoint keeps its own. "
+                "Leave out --checkpoint, so that the source model is trained."
+            )
         # Logits are Wz / T. Scaling z by 1 / T in the classifier leaves the neck's output as z.
         head = Head(
             neck=(Layer(kind="linear", width=_EMBEDDING), Layer(kind="unit_length")),

@@ -27,6 +27,13 @@ class AutoSettings(Settings):
         description="The neighbour consistency that even labels need. Forced on a target of few "
         "classes, they split its clusters and stay below 0.5.",
     )
+    learnable_from: float = Field(
+        default=0.95,
+        ge=0,
+        le=1,
+        description="With labels or a guide: if a head gets this share of the pseudo-labels of "
+        "held-out images, the backbone's features are good enough.",
+    )
     fewest_per_class: float = Field(
         default=5,
         ge=0,
@@ -57,13 +64,14 @@ MANIFEST = Manifest(
     summary="The default. Statistics, graph labels and a calibrated head; deeper if need be.",
     factory="sfda_plugins.auto.plugin:Auto",
     settings=AutoSettings,
-    defaults={"depth": "auto"},
+    defaults={"depth": "auto", "guard": "on"},
     presets={"demo": {"adapt.epochs": 1}},
+    handles=("labeled_target",),
     terms=("pseudo_label",),
     includes={
         # Early layers see light and texture. The statistics of later ones follow the class mix.
         "bn-stats": {"only_if_better": True, "layers": 0.5},
         "auto": {},
-        "propagation": {"even_when_deep": True},
+        "propagation": {},
     },
 )

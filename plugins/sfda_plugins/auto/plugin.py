@@ -10,6 +10,7 @@ from sfda_engine.functional import (
     centred_evenness,
     class_shares,
     distinct_neighbours,
+    even_shares,
     evenness,
     graph_rows,
     information_maximization,
@@ -19,10 +20,12 @@ from sfda_engine.functional import (
     weighted_mean,
 )
 from sfda_plugins.auto import AutoSettings, head, recipes
-from sfda_plugins.auto.recipes import DEEPEN
+from sfda_plugins.auto.recipes import DEEPEN, is_informed
 
 _FEWEST_CLASSES_TO_CENTRE = 4
 """With fewer, centred logits fall evenly whatever the target holds."""
+_TRUE_LABEL_COUNTS = 3
+"""As so many pseudo-labels, in the class shares."""
 
 
 class Auto:
@@ -45,36 +48,67 @@ class Auto:
         return (self._start_deepen if context.stage.name == DEEPEN else self._start_head)(context)
 
     def _start_deepen(self, context: Context) -> Stage | str:
-        if obstacle := self._against_depth(context):
+        """It trains towards even classes if a shift has biased the model, and otherwise towards the
+        shares that a head's labels would have."""
+        setup, stage, informed = context.setup, _without_blanks(context), is_informed(context.setup)
+        if not informed and (obstacle := self._against_depth(context)):
             return _leave_backbone(context, obstacle)
-        labels, stage = context.pseudo_labels(), _without_blanks(context)
-        if obstacle := self._too_few(context, labels) or self._settled(context, labels):
+        self._memory["even"] = even = not informed and self._is_biased(context)
+        if even:
+            context.assume_prior(even_shares(setup.classes, context.target.logits.device))
+        labels = context.pseudo_labels(stage if even else stage.but(depth="head"))
+        if obstacle := (self._against_learning if informed else self._against_guessing)(
+            context, labels
+        ):
             return _leave_backbone(context, obstacle)
-        distinct = labels.classes[~context.blank][self._memory["distinct"]]
-        consistency = neighbour_consistency(distinct, self._memory["neighbours"])
-        if consistency < self.settings.consistent_from:
-            return _leave_backbone(context, "even classes do not fit the target's clusters")
         # Copies of an image add nothing to learn, so they do not lengthen an epoch.
         steps = math.ceil(float(labels.weights.sum()) / stage.batch_size)
         stage = stage.but(steps_per_epoch=stage.steps_per_epoch or steps)
         if not context.affords(stage.but(epochs=1)):
             return _leave_backbone(context, "the budget is too short")
-        context.say(
-            "Chose to train the backbone: the target is far off, and its classes seem even."
-        )
+        why = "a head alone cannot learn its labels" if informed else "the target is far off"
+        context.say(f"Chose to train the backbone: {why}{', and its classes seem even' * even}.")
+        if not even:
+            context.assume_prior(_shares(context, labels))
         return stage
 
     def _start_head(self, context: Context) -> Stage | str:
+        if "labeled_target" in context.setup.sizes:
+            return _without_blanks(context)
         labels, untouched = context.pseudo_labels(), set(context.finished) <= {"source"}
         # A model that has changed still needs its temperature, however settled its labels.
-        obstacle = self._too_few(context, labels) or (untouched and self._settled(context, labels))
-        return obstacle or _without_blanks(context)
+        obstacle = not context.setup.guided and self._too_few(context, labels)
+        return (
+            obstacle or (untouched and self._settled(context, labels)) or _without_blanks(context)
+        )
+
+    def _is_biased(self, context: Context) -> bool:
+        labels = context.target.logits[~context.blank].argmax(dim=1)
+        return evenness(class_shares(labels, context.setup.classes)) < self.settings.biased_below
+
+    def _against_guessing(self, context: Context, labels: PseudoLabels) -> str | None:
+        if obstacle := self._too_few(context, labels) or self._settled(context, labels):
+            return obstacle
+        distinct = labels.classes[~context.blank][self._memory["distinct"]]
+        consistency = neighbour_consistency(distinct, self._memory["neighbours"])
+        fits = consistency >= self.settings.consistent_from
+        return None if fits else "its labels do not fit the target's clusters"
+
+    def _against_learning(self, context: Context, labels: PseudoLabels) -> str | None:
+        if obstacle := self._too_few(context, labels):
+            return obstacle
+        rows = (~context.blank).nonzero()[:, 0][self._memory["distinct"]]
+        features, wanted = context.backbone_features()[rows], labels.probabilities[rows]
+        held_out = head.held_out_logits(features, wanted, self.settings.shrinkage)
+        learnt = float((held_out.argmax(dim=1) == wanted.argmax(dim=1)).float().mean())
+        enough = learnt >= self.settings.learnable_from
+        return f"a head alone learns {learnt:.0%} of the labels" if enough else None
 
     def _against_depth(self, context: Context) -> str | None:
         """Training every layer spreads the images over every class, so it needs even ones."""
         settings, setup = self.settings, context.setup
         logits, shifted = context.target.logits[~context.blank], _bias_is_the_shifts(context)
-        biased = evenness(class_shares(logits.argmax(dim=1), setup.classes)) < settings.biased_below
+        biased = self._is_biased(context)
         # A digit net starts from random weights, so its features suit nothing but its source.
         if not ((shifted and biased) or setup.small_backbone):
             if setup.deepest != "all" and not shifted:
@@ -111,18 +145,25 @@ class Auto:
         if context.stage.name != DEEPEN:
             # A head that relabelled its own features would only entrench its errors.
             logits = self._memory.setdefault("head", logits)
-        elif _bias_is_the_shifts(context):
+        elif self._memory["even"] and _bias_is_the_shifts(context):
             logits = logits - logits[~context.blank].mean(dim=0)
         return PseudoLabels(logits.softmax(dim=1), labels.weights)
 
     @hookimpl
     def losses(self, step: Step) -> dict[str, Tensor]:
-        outputs, labels = step.forward(), step.pseudo_labels
-        errors = F.cross_entropy(outputs.logits, labels.probabilities, reduction="none")
+        labels, size = step.pseudo_labels, len(step.batch().rows)
+        if "labeled_target" in step.stage.streams:
+            # In one pass, as a few images alone would give BatchNorm poor statistics.
+            known = step.batch("labeled_target")
+            logits = step.forward(torch.cat([step.batch().inputs, known.inputs])).logits
+            labels = _joined(labels, known.labels)
+        else:
+            logits = step.forward().logits
+        errors = F.cross_entropy(logits, labels.probabilities, reduction="none")
         terms = {"pseudo_label": weighted_mean(errors, labels.weights)}
         if step.stage.name == DEEPEN:
-            prior = step.class_prior if step.setup.prior_given else None
-            terms["information"] = information_maximization(outputs.probabilities, prior)
+            probabilities = logits[:size].softmax(dim=1)
+            terms["information"] = information_maximization(probabilities, step.class_prior)
         return terms
 
     @hookimpl
@@ -139,11 +180,18 @@ class Auto:
         inputs, weights = head.with_ones(features), head.weights_of(layer)
         shown, shrinkage = inputs[~blank], self.settings.shrinkage
 
-        soft = (labels.probabilities * labels.weights[:, None])[rows]
-        added = head.linear_discriminant(features, soft, shrinkage)
+        taught, taught_on = PseudoLabels(labels.probabilities[rows], labels.weights[rows]), features
+        if "labeled_target" in context.setup.sizes:
+            outputs, truth = context.evaluate("labeled_target")
+            taught_on = torch.cat([features, nn.Sequential(*hidden)(outputs.backbone)])
+            taught = _joined(taught, truth)
+        soft = taught.probabilities * taught.weights[:, None]
+        added = head.linear_discriminant(taught_on, soft, shrinkage)
         scale = head.spread(shown @ weights.T) / head.spread(shown @ added.T)
-        # Uneven labels may be right, or one class may have swallowed others: they count for less.
-        scale *= self.settings.discriminant_weight * evenness(F.normalize(soft.sum(0), 1, 0)) ** 0.5
+        scale *= self.settings.discriminant_weight
+        if not is_informed(context.setup):
+            # Uneven labels count for less, as one class may have swallowed others.
+            scale *= evenness(F.normalize(soft.sum(0), 1, 0)) ** 0.5
 
         # A discriminant is surer of the images that it was fitted to than of new ones.
         distinct = (~blank).nonzero()[:, 0][self._memory["distinct"]]
@@ -164,11 +212,28 @@ class Auto:
         distinct images, bears out their final (m,) labels."""
         neighbours = self._memory["neighbours"]
         among_neighbours = neighbour_agreement(labels, neighbours)
-        if DEEPEN in context.finished:  # That was chosen because those logits were poor.
+        if DEEPEN in context.finished or is_informed(context.setup):  # Those were outvoted.
             return among_neighbours
         believed = untrained.softmax(dim=1).gather(1, labels[:, None]).mean()
         seconded = (untrained.argmax(dim=1)[neighbours] == labels[:, None]).float().mean()
         return (among_neighbours + float(believed) + float(seconded)) / 3
+
+
+def _shares(context: Context, labels: PseudoLabels) -> Tensor:
+    """(classes,) among the pseudo-labels and any true ones, which keep a rare class alive."""
+    counts = labels.weights @ labels.probabilities
+    if "labeled_target" in context.setup.sizes:
+        truth = context.evaluate("labeled_target")[1]
+        counts = counts + _TRUE_LABEL_COUNTS * truth.bincount(minlength=len(counts))
+    return counts / counts.sum()
+
+
+def _joined(labels: PseudoLabels, truth: Tensor) -> PseudoLabels:
+    """With (m,) true labels after them."""
+    known = F.one_hot(truth, labels.probabilities.shape[1]).to(labels.probabilities)
+    return PseudoLabels(
+        torch.cat([labels.probabilities, known]), F.pad(labels.weights, (0, len(truth)), value=1)
+    )
 
 
 def _bias_is_the_shifts(context: Context) -> bool:

@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from sfda_engine import Setup, Stage
+from sfda_engine import Setup, Stage, Stream
 
 DEEPEN = "deepen"
+_FEWEST_LABELLED = 1 / 8
+"""Of a batch, however few the labelled images are."""
 
 _COMMON: dict[str, Any] = {
     # Steps in proportion to each tensor suit any network, whatever the scale of its weights.
@@ -17,12 +19,27 @@ _COMMON: dict[str, Any] = {
 }
 
 
+def is_informed(setup: Setup) -> bool:
+    """Whether the labels rest on more than the model's own guesses."""
+    return setup.guided or "labeled_target" in setup.sizes
+
+
+def _streams(setup: Setup) -> dict[str, Stream]:
+    streams = {"target": Stream(data="target")}
+    if count := setup.sizes.get("labeled_target"):
+        share = min(1, max(_FEWEST_LABELLED, count / setup.sizes["target"]))
+        streams["labeled_target"] = Stream(data="labeled_target", scale=share, full_batches=True)
+    return streams
+
+
 def deepen(setup: Setup) -> Stage:
     """Every layer, with the target's statistics throughout, on labels renewed each epoch."""
     small = setup.small_backbone
+    most_epochs = 10 if small else 4 if is_informed(setup) else 6  # Better labels need fewer.
     return Stage(
         name=DEEPEN,
-        epochs=setup.epochs_to_see(100_000 if small else 13_000, at_most=10 if small else 6),
+        epochs=setup.epochs_to_see(100_000 if small else 13_000, at_most=most_epochs),
+        streams=_streams(setup),
         batch_size=64 if small else 32,
         augment="crop" if small else "strong",
         learning_rate=0.01 if small else 0.005,
@@ -38,11 +55,13 @@ def deepen(setup: Setup) -> Stage:
 
 
 def adapt(setup: Setup) -> Stage:
-    """The head, briefly: longer training fits the labels' errors, and loses rare classes."""
+    """The head, briefly: longer training fits the labels' errors, and loses rare classes. A guide's
+    labels are better than the model's, and worth fitting."""
     return setup.adapt_stage(
         epochs=1,
-        steps_per_epoch=100,
-        learning_rate=0.001,
+        steps_per_epoch=1000 if setup.guided else 100,
+        streams=_streams(setup),
+        learning_rate=0.01 if setup.guided else 0.001,
         depth="head",
         batch_statistics=0,
         **_COMMON,

@@ -31,5 +31,5 @@ MANIFEST = Manifest(
     summary="Re-estimates BatchNorm's statistics on the target. No weight changes.",
     factory="sfda_plugins.bn_stats.plugin:BnStats",
     settings=BnStatsSettings,
-    handles=("open_set",),
+    handles=("open_set", "online"),
 )

@@ -22,10 +22,13 @@ class BnStats:
         trial, layers = self.settings.only_if_better, self.settings.layers
         if trial and setup.deepest == "head":
             return []
+        if trial and setup.online:
+            raise InputError("bn-stats.only_if_better looks ahead, so it cannot run online.")
         if not trial and layers < 1 and setup.deepest != "all":
             raise InputError("bn-stats.layers counts from the input, so it needs --depth all.")
         stage = Stage(
-            name="bn-stats",
+            # Online there is one pass, which it shares with any other method.
+            name="adapt" if setup.online else "bn-stats",
             epochs=1,
             batch_size=_BATCH,
             steps_per_epoch=min(_MOST_BATCHES, max(1, setup.sizes["target"] // _BATCH)),
@@ -44,7 +47,8 @@ class BnStats:
         parts = [network.backbone] * (not stage.on_features)
         parts += [] if trial else [network.neck, network.classifier]
         if not any("running_mean" in name for part in parts for name, _ in part.named_buffers()):
-            return "there is no BatchNorm layer to update"
+            # Online, the other methods of the stage may have work all the same.
+            return stage if context.setup.online else "there is no BatchNorm layer to update"
         if context.narrow and stage.batch_statistics is None:
             return "the target seems to be one class, whose statistics would only do harm"
         shown = context.sample(len(context.target.logits))

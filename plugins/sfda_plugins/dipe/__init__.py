@@ -11,6 +11,12 @@ class DipeSettings(Settings):
     passive_share: float = Field(
         default=0.5, ge=0, lt=1, description="d: the share of weights that start out passive."
     )
+    fixed_share: float | None = Field(
+        default=None,
+        gt=0,
+        le=1,
+        description="Hold the invariant share τ here. Default: it climbs from 1 − d.",
+    )
     threshold: Literal["global", "per_tensor"] = Field(
         default="global", description="Rank all weights together, or each tensor's apart."
     )

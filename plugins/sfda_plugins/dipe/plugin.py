@@ -74,7 +74,8 @@ class Dipe:
     def partition_parameters(
         self, step: Step, parameters: Sequence[Parameter]
     ) -> dict[str, Tensor]:
-        share = maths.invariant_share(step.progress, self.settings.passive_share)
+        climbing = maths.invariant_share(step.progress, self.settings.passive_share)
+        share = self.settings.fixed_share or climbing
         ranked = {p.name: p.value for p in parameters if p.role == "weight"}
         if share == 1 or not ranked:
             return {}

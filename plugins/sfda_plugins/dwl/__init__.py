@@ -24,6 +24,9 @@ class DwlSettings(Settings):
     discrepancy_weight: float = Field(
         default=1.0, ge=0, description="Phase 4: of the classifiers' gaps."
     )
+    fixed_tau: float | None = Field(
+        default=None, ge=0, le=1, description="Hold τ here. Default: it is measured each epoch."
+    )
     self_training: bool = Field(
         default=True, description="Phase 5: train on the target's own labels."
     )

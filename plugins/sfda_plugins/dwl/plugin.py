@@ -15,7 +15,8 @@ DOMAINS: Final = ("source", "target")
 class Dwl:
     def __init__(self, settings: DwlSettings) -> None:
         self.settings = settings
-        self.memory: dict[str, Any] = {"tau": 0.5, "misalignment": [], "discriminability": []}
+        tau = 0.5 if settings.fixed_tau is None else settings.fixed_tau
+        self.memory: dict[str, Any] = {"tau": tau, "misalignment": [], "discriminability": []}
         self._seen: dict[str, list[tuple[Tensor, Tensor]]] = {domain: [] for domain in DOMAINS}
 
     @hookimpl
@@ -150,5 +151,6 @@ class Dwl:
         }
         for name, value in measured.items():
             memory[name].append(value)
-        memory["tau"] = maths.balance(memory["misalignment"], memory["discriminability"])
+        if self.settings.fixed_tau is None:
+            memory["tau"] = maths.balance(memory["misalignment"], memory["discriminability"])
         return {"tau": memory["tau"], **measured}

@@ -29,11 +29,6 @@ class PropagationSettings(Settings):
         description="The share of a bias that is removed if only the logits show it, and not the "
         "clusters. Left in, it would grow with every round.",
     )
-    even_when_deep: bool = Field(
-        default=False,
-        description="In a stage that trains the backbone, take the classes to be even unless a "
-        "prior is given. Otherwise such a stage follows the estimated prior.",
-    )
     doubt: float = Field(
         default=0.1,
         ge=0,
@@ -45,6 +40,9 @@ class PropagationSettings(Settings):
         default=0.5,
         ge=0,
         description="Of the model's own features beside a guide's, which are usually better.",
+    )
+    read_names: bool = Field(
+        default=True, description="Use a guide's scores for the class names, as far as trusted."
     )
 
 
@@ -61,5 +59,5 @@ MANIFEST = Manifest(
     factory="sfda_plugins.propagation.plugin:Propagation",
     settings=PropagationSettings,
     labelling_work=_work,
-    handles=("guide",),
+    handles=("labeled_target", "guide", "class_descriptions"),
 )

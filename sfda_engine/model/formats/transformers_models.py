@@ -81,6 +81,19 @@ def image_processor(name: str, revision: str | None = None) -> Any:
     return None
 
 
+def tokenizer(name: str) -> Any:
+    """None if it was saved without one. Transformers would then make one that knows no words."""
+    transformers = backbones.transformers_library()
+    try:
+        transformers.utils.cached_file(name, "tokenizer_config.json")
+    except OSError:
+        return None
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        raise InputError(f"cannot load {name}'s tokenizer: {first_line(error)}") from None
+
+
 def _imported(model: Any, processor: Any, origin: str, options: ModelOptions) -> Imported:
     options.allow_only("a Transformers model")
     config = model.config
