@@ -30,7 +30,9 @@ _FULL_REACH = 0.3
 _CANDIDATES = 2048
 """A random sample of this many holds an image near any that would be better to ask about."""
 _SAME_SCENE = 0.7
-"""A cosine that frames of one burst pass even where noise keeps them from being merged."""
+"""A cosine that different objects hardly ever reach."""
+_PAST_A_BURST, _STANDS_OUT = 12, 0.2
+"""Noise keeps some frames below that. They are still this much nearer than that neighbour."""
 
 
 def known_labels(labels: Tensor, nodes: Tensor, count: int, classes: int) -> Tensor:
@@ -105,7 +107,7 @@ def worth_labelling(
 def _covering(nodes: Tensor, labels: Tensor, asked: Tensor, count: int) -> Tensor:
     """Greedy, and lazily so: a candidate's gain only falls, so few need computing again."""
     taken = nodes.new_zeros(len(nodes), 1).index_fill_(0, asked, 1)
-    free = ((nodes @ nodes[asked].T < _SAME_SCENE).all(dim=1) & (taken[:, 0] == 0)).nonzero()[:, 0]
+    free = (~_of_one_scene(nodes, asked)).nonzero()[:, 0]
     free = free[: max(_CANDIDATES, 2 * count)]
     if len(nodes) == 1 or not len(free):
         return free
@@ -130,5 +132,13 @@ def _covering(nodes: Tensor, labels: Tensor, asked: Tensor, count: int) -> Tenso
         if bounds[best] == bounds.max():
             chosen.append(best)
             density = density + influence[best]
-            bounds[nodes[free] @ nodes[free[best]] >= _SAME_SCENE] = bounds[best] = -1
+            bounds[_of_one_scene(nodes, free[best, None])[free]] = -1
     return free[chosen]
+
+
+def _of_one_scene(nodes: Tensor, rows: Tensor) -> Tensor:
+    """(n,) which of (n, width) unit vectors are among (m,) rows, or frames of a burst with one."""
+    cosines = nodes[rows] @ nodes.T
+    others = cosines.topk(min(_PAST_A_BURST, len(nodes)), dim=1).values[:, -1:]
+    near = cosines >= (others + _STANDS_OUT).clamp(_SAME_SCENE / 2, _SAME_SCENE)
+    return near.any(dim=0).index_fill_(0, rows, True)

@@ -88,7 +88,9 @@ def test_it_offers_one_frame_of_a_burst_and_no_blank_one(tmp_path):
     frames = (scenes.repeat(6, 0) + random.normal(0, 6, (120, 16, 16, 3))).clip(0, 255)
     blanks = np.full((10, 16, 16, 3), 9) + np.arange(10)[:, None, None, None]
     target = toy.save(tmp_path / "t.npz", np.concatenate([frames, blanks]).astype(np.uint8))
-    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(768, 64), torch.nn.Linear(64, 3))
+    model = torch.nn.Sequential(
+        torch.nn.Flatten(), torch.nn.Linear(768, 64), torch.nn.Linear(64, 3)
+    )
     found = sfda_engine.suggest(model, target, count=30, image_size=16, crop=1, quiet=True)
     assert sorted(row // 6 for row in found.rows) == list(range(20))
 
@@ -136,7 +138,9 @@ def test_a_typo_in_a_label_is_shown(suggest, tmp_path):
 def test_each_command_ends_with_the_next_one_as_it_can_be_typed(tmp_path):
     image_tree(tmp_path / "old", 48), image_tree(tmp_path / "new site", 48, 1, shifted=True)
     options = ["--backbone", "lenet-bn", "--image-size", 16, "--set", "source.epochs=5"]
-    said = cli("run", "--source", "old", "--target", "new site", *options, "--no-report", cwd=tmp_path)
+    said = cli(
+        "run", "--source", "old", "--target", "new site", *options, "--no-report", cwd=tmp_path
+    )
     for name in ("suggest", "run"):
         words = shlex.split(said.stdout.splitlines()[-1].partition("sfda-engine ")[2])
         assert words[0] == name

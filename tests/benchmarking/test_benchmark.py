@@ -23,7 +23,8 @@ def test_a_cell_is_the_mean_and_spread_of_its_runs_last_models(fill, tmp_path):
     table = fill(method=["shot dipe:partition,update"])
     assert table.columns == ["day→dusk", "dusk→day", "mean"]
     runs = [Result.load(path).accuracy_after for path in tmp_path.glob("out/cells/day-to-dusk/*/*")]
-    assert table.lines[0].scores["day→dusk"] == Score(fmean(runs), stdev(runs))
+    score = table.lines[0].scores["day→dusk"]
+    assert (score.mean, score.spread) == (fmean(runs), stdev(runs))
     with (tmp_path / "out/table.csv").open() as file:
         assert float(next(csv.DictReader(file))["day→dusk"]) == pytest.approx(fmean(runs), abs=0.01)
     assert len(list(tmp_path.glob("out/**/model.safetensors"))) == 4  # Two sources, two seeds.

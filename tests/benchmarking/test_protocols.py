@@ -53,7 +53,11 @@ def test_the_online_table_holds_the_labels_that_images_got_as_they_came(fill, tm
 WATCHING = """
 @hookimpl
 def stages(self, setup):
-    return [setup.adapt_stage(batch_size=31, trains=("classifier",), learning_rate=100)]
+    return [setup.adapt_stage(batch_size=31, trains=("classifier",))]
+
+@hookimpl
+def update_rule(self, parameters):
+    next(each for each in parameters if each.name.endswith("bias")).value[0] = 1e4
 
 @hookimpl
 def losses(self, step):

@@ -20,9 +20,11 @@ context = SimpleNamespace(
     target=target,
     class_prior=torch.full((12,), 1 / 12),
     setup=setup,
-    stage=SimpleNamespace(name="adapt", depth="head"),
+    stage=SimpleNamespace(name="adapt", on_features=True),
     epoch=0,
     guide=None,
+    guide_scores=None,
+    prior_settled=True,
     blank=torch.zeros(55_000, dtype=torch.bool),
     backbone_features=backbone.clone,
 )

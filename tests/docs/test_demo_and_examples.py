@@ -1,6 +1,7 @@
-import re
+import pytest
 
-from helpers import ROOT, blocks, summary
+import sfda_engine
+from helpers import BRIEF, ROOT, blocks, image_tree, summary
 
 
 def test_the_readmes_first_command_gains_20_points(shell, clone, pretrained):
@@ -24,10 +25,17 @@ def test_the_third_party_example_installs_and_gains(shell, workplace):
     assert sum(lines) < 60
 
 
-def test_the_ablation_example_and_the_config(shell, workplace, stripes):
-    table = shell(
-        f"python examples/dipe_ablations.py {stripes}/model {stripes}/target.npz", workplace
-    )
-    assert len(re.findall(r"\d+\.\d$", table, re.M)) == 11
-    shell("sfda-engine run --config examples/dipe.toml --out r --no-report", workplace)
+@pytest.mark.parametrize(("name", "count"), [("dipe_ablations", 12), ("dwl_tau", 4)])
+def test_the_papers_analyses_fill_a_table(tmp_path, name, count):
+    for seed, domain in enumerate(("day", "dusk")):
+        image_tree(tmp_path / "data" / domain, 24, seed, shifted=bool(seed))
+    brief = BRIEF | {"epochs": 1, "set": {"source.epochs": 1, "adapt.steps_per_epoch": 1}}
+    options = {"data": tmp_path / "data", "task": "day:dusk", "seeds": 1, "out": tmp_path / "out"}
+    config = ROOT / f"examples/{name}.toml"
+    table = sfda_engine.benchmark("folder", config=config, quiet=True, **options, **brief)
+    assert (sum(line.seconds is not None for line in table.lines), table.failures) == (count, [])
+
+
+def test_the_example_config(shell, workplace):
+    shell("sfda-engine run --config examples/dipe.toml --out r --no-report --epochs 1", workplace)
     assert "passive_share = 0.6" in (workplace / "r/config.toml").read_text()

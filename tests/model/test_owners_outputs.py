@@ -277,6 +277,7 @@ def test_a_model_with_no_linear_layer_trains_its_last_stage(run, no_guard, tmp_p
     torch.save(shaken(model).state_dict(), tmp_path / "in.pt")
     given = {"checkpoint": tmp_path / "in.pt", "backbone": "squeezenet1_1", "image_size": 32}
     options = {"plugin": "auto", "set": {"auto.settled_below": 0, "adapt.steps_per_epoch": 2}}
+    options["set"]["auto.fewest_per_class"] = 0  # To an untrained network, all images look alike.
     moved = changed(model.state_dict(), run(**given, **options).state_dict())
     assert moved == {"classifier.1.weight", "classifier.1.bias"}
     with pytest.raises(InputError, match="no linear layer"):

@@ -83,7 +83,7 @@ def test_it_mends_a_layernorm_backbones_plain_classifier(run, tmp_path, name):
 
 def test_a_model_that_a_shift_has_blinded_is_told_from_a_one_class_target(run, tmp_path):
     images, labels = toy.stripes(240, seed=6)
-    dim = toy.save(tmp_path / "dim.npz", 200 + images // 16, labels)
+    dim = toy.save(tmp_path / "dim.npz", 220 + images // 24, labels)
     blinded = run(plugin="auto", epochs=None, target=dim)
     assert (blinded.accuracy_before < 40, blinded.accuracy_after > 90) == (True, True)
     one = run(

@@ -16,8 +16,8 @@ from sfda_engine.model import guides
 from sfda_engine.testing import toy
 
 SERVED = {"image_size": 8, "crop": 1, "mean": [0.5], "std": [0.5]}
-CLASSES = ["red", "green", "blue", "grey"]
-COLOURS = np.array([[200, 60, 60], [60, 200, 60], [60, 60, 200], [120, 120, 120]])
+CLASSES = ["red", "green", "blue", "yellow"]
+COLOURS = np.array([[200, 60, 60], [60, 200, 60], [60, 60, 200], [200, 200, 60]])
 
 
 def patches(count, seed):
@@ -27,18 +27,18 @@ def patches(count, seed):
 
 
 def unit_colours():
-    return F.normalize(torch.tensor(COLOURS / 127.5 - 1).float().repeat_interleave(64, 1) + 0.01)
+    return F.normalize(torch.tensor(COLOURS / 127.5 - 1).float().repeat_interleave(64, 1))
 
 
 @pytest.fixture
 def adapt(run, tmp_path):
-    """A model that takes most green for red, on colours that cluster well."""
+    """A model that takes most green for yellow, on colours that cluster well."""
     model = nn.Sequential(nn.Flatten(), nn.Linear(192, 192), nn.Linear(192, 4))
     with torch.no_grad():
         model[1].weight.copy_(torch.eye(192))
+        model[1].bias.zero_()
         model[2].weight.copy_(unit_colours())
-        model[2].weight[0] += 1.5 * unit_colours()[1]
-        model[2].bias.copy_(torch.tensor([0, -2, 0, 2]))
+        model[2].bias.copy_(torch.tensor([0, -5.2, 0, 0]))
     target = toy.save(tmp_path / "target.npz", *patches(160, 0))
     given = {"checkpoint": model, "target": target, "classes": CLASSES, **SERVED}
     return lambda **options: run(**given | {"plugin": "auto", "epochs": None} | options)
@@ -90,8 +90,12 @@ def reading_guide(monkeypatch):
 
     def read(phrases):
         known = [next((i for i, x in enumerate(CLASSES) if x in p), None) for p in phrases]
-        noise = F.normalize(torch.randn(len(known), 192, generator=torch.Generator().manual_seed(1)))
-        return 30 * torch.stack([noise[n] if i is None else unit_colours()[i] for n, i in enumerate(known)])
+        noise = F.normalize(
+            torch.randn(len(known), 192, generator=torch.Generator().manual_seed(1))
+        )
+        return 30 * torch.stack(
+            [noise[n] if i is None else unit_colours()[i] for n, i in enumerate(known)]
+        )
 
     monkeypatch.setattr(guides, "_from_transformers", lambda _: (nn.Flatten(), SERVED, read))
     return "some/guide"
@@ -139,7 +143,7 @@ def test_one_meaningless_name_among_true_ones_keeps_its_class():
     "text",
     [
         "golf_club: a club, for golf\ngolf: a game",
-        "\ufeffname,description\r\nGolf club,\"a club, for golf\"\r\n\r\ngolf,a game\r\n",
+        '\ufeffname,description\r\nGolf club,"a club, for golf"\r\n\r\ngolf,a game\r\n',
         "# phrases\ngolf club\ta club, for golf\ngolf\ta game",
         "golf;a game;\ngolf club;a club, for golf;",
         "golf club a club, for golf\ngolf = a game",
@@ -152,7 +156,8 @@ def test_descriptions_are_read_as_people_save_them(tmp_path, text):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("gulf: a game", "Did you mean 'golf'"), ("golf:", "no phrase"), ("", "no class")]
+    ("text", "message"),
+    [("gulf: a game", "Did you mean 'golf'"), ("golf:", "no phrase"), ("", "no class")],
 )
 def test_a_slip_in_the_descriptions_is_named(tmp_path, text, message):
     (path := tmp_path / "phrases.txt").write_text(text)
@@ -179,7 +184,10 @@ def test_a_plugin_gets_the_scores_that_transformers_gives(run, tmp_path, family)
     model = getattr(transformers, f"{family}Model")(config).eval()
     for part in (model, tokenizer):
         part.save_pretrained(tmp_path / "guide")
-    processor = {"image_processor_type": "SiglipImageProcessor", "size": {"height": 16, "width": 16}}
+    processor = {
+        "image_processor_type": "SiglipImageProcessor",
+        "size": {"height": 16, "width": 16},
+    }
     (tmp_path / "guide/preprocessor_config.json").write_text(json.dumps(processor))
     body = f"""
         @hookimpl
@@ -194,4 +202,6 @@ def test_a_plugin_gets_the_scores_that_transformers_gives(run, tmp_path, family)
     pixels = torch.tensor(toy.stripes(96, seed=1, shifted=True)[0])[:, None].expand(-1, 3, -1, -1)
     expected = model(pixel_values=pixels / 127.5 - 1, **tokens).logits_per_image
     found = torch.load(tmp_path / "scores.pt")
-    close(found.softmax(1).sort(dim=0).values, expected.softmax(1).sort(dim=0).values.detach(), 1e-4)
+    close(
+        found.softmax(1).sort(dim=0).values, expected.softmax(1).sort(dim=0).values.detach(), 1e-4
+    )

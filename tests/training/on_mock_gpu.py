@@ -95,6 +95,7 @@ def test_an_option_gives_what_it_does_on_the_cpu(run, stripes, waits, no_guard, 
 def test_a_users_module_comes_back_on_the_cpu(run, waits, no_guard, backbone):
     model = timm.create_model(backbone, num_classes=3)
     options = {"checkpoint": model, "depth": 1, "epochs": 1, "batch_size": 48}
+    options["precision"] = "float32"  # As the mock computes.
     assert_alike(*on_both(lambda device: run(device=device, **options).state_dict()))
     assert not waits
 

@@ -3,6 +3,7 @@ import mmap
 import platform
 import weakref
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,7 @@ def as_a_command(device="cpu"):
 @with_glibc
 def test_a_callers_process_and_a_gpus_are_left_alone(run, monkeypatch):
     reserved = []
+    monkeypatch.setattr(heap, "_owned", ContextVar("as no command has run", default=False))
     monkeypatch.setattr(heap._Heap, "reserve", lambda _: reserved.append(True))
     run()
     with as_a_command("cuda"):

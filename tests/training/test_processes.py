@@ -19,6 +19,7 @@ def test_two_ranks_end_identical_and_as_one_process_does_for_every_plugin(bench,
     # Adam would turn the rounding noise of a gradient near zero into whole steps.
     for name, rate in {"dwl": 0.001, "tent": 0.01}.items():
         runs[name]["set"] |= {"adapt.optimizer": "sgd", "adapt.learning_rate": rate}
+    runs["auto"]["set"] |= {"deepen.optimizer": "sgd", "adapt.optimizer": "sgd"}
     # An odd batch splits unevenly.
     runs["odd"] = runs["shot"] | {"set": runs["shot"]["set"] | {"adapt.batch_size": 13}}
     runs["head"] = runs["shot"] | {"depth": "head"}

@@ -10,7 +10,7 @@ from sfda_engine import Manifest, Settings
 class AdaContrastSettings(Settings):
     neighbours: int = Field(default=10, ge=1, description="N: how many vote on a label.")
     teacher_momentum: float = Field(
-        default=0.99, ge=0, lt=1, description="m: of the average that gives the keys and votes."
+        default=0.95, ge=0, lt=1, description="m: of the average that gives the keys and votes."
     )
     temperature: float = Field(default=0.07, gt=0, description="τ: of the contrastive loss.")
     pseudo_label_weight: float = Field(default=1.0, ge=0, description="Of the voted labels' loss.")
@@ -32,6 +32,7 @@ _PAPER: dict[str, Any] = {
     "class_prior": "uniform",
     "adapt.batch_size": 128,
     "adapt.learning_rate": 0.002,
+    "adapt.backbone_rate": 0.1,
 }
 
 MANIFEST = Manifest(
@@ -41,6 +42,8 @@ MANIFEST = Manifest(
     settings=AdaContrastSettings,
     needs=("pixels",),
     terms=("pseudo_label", "contrast", "diversity"),
+    # Otherwise the banks would start from other statistics than the views that query them.
+    includes={"bn-stats": {}, "adacontrast": {}},
     presets={
         "demo": {"adapt.epochs": 4},
         "pacs": {**_PAPER, "adapt.epochs": 100},

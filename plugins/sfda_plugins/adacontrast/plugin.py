@@ -28,6 +28,8 @@ class AdaContrast:
             streams={"target": Stream(data="target", views=("crop", "strong", "strong"))},
             trains=("backbone", "neck", "classifier"),
             teacher=self.settings.teacher_momentum,
+            batch_size=32,
+            backbone_rate=1 if setup.small_backbone else 0.2,
             weight_decay=1e-4,
             rate_decay=0,
             cosine=True,

@@ -39,6 +39,12 @@ class AutoSettings(Settings):
         ge=0,
         description="With fewer distinct images a class, neighbours are mostly of other classes.",
     )
+    fewest_to_relearn: float = Field(
+        default=100,
+        ge=0,
+        description="The distinct images a class from which a digit net learns better features, "
+        "where no shift has biased it. With fewer, it learns its labels' errors.",
+    )
     settled_below: float = Field(
         default=0.02,
         ge=0,

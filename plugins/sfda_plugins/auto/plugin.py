@@ -87,7 +87,8 @@ class Auto:
         return evenness(class_shares(labels, context.setup.classes)) < self.settings.biased_below
 
     def _against_guessing(self, context: Context, labels: PseudoLabels) -> str | None:
-        if obstacle := self._too_few(context, labels) or self._settled(context, labels):
+        fewest = None if self._memory["even"] else self.settings.fewest_to_relearn
+        if obstacle := self._too_few(context, labels, fewest) or self._settled(context, labels):
             return obstacle
         distinct = labels.classes[~context.blank][self._memory["distinct"]]
         consistency = neighbour_consistency(distinct, self._memory["neighbours"])
@@ -120,10 +121,10 @@ class Auto:
             even = not biased or (shifted and centred_evenness(logits) >= settings.even_from)
         return None if even else "the classes may be uneven"
 
-    def _too_few(self, context: Context, labels: PseudoLabels) -> str | None:
+    def _too_few(self, context: Context, labels: PseudoLabels, fewest: float | None = None) -> str | None:
         classes = context.target.logits.argmax(dim=1)[~context.blank].unique()
         each = float(labels.weights.sum()) / len(classes)
-        if each < self.settings.fewest_per_class:
+        if each < (self.settings.fewest_per_class if fewest is None else fewest):
             return f"about {each:.0f} distinct images a class are too few to learn from"
         return None
 

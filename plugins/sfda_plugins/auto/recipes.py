@@ -55,13 +55,14 @@ def deepen(setup: Setup) -> Stage:
 
 
 def adapt(setup: Setup) -> Stage:
-    """The head, briefly: longer training fits the labels' errors, and loses rare classes. A guide's
-    labels are better than the model's, and worth fitting."""
+    """The head, briefly: longer training fits the labels' errors, and loses rare classes. Labels
+    that rest on more than the model are worth fitting."""
+    informed = is_informed(setup)
     return setup.adapt_stage(
         epochs=1,
-        steps_per_epoch=1000 if setup.guided else 100,
+        steps_per_epoch=500 if informed else 100,
         streams=_streams(setup),
-        learning_rate=0.01 if setup.guided else 0.001,
+        learning_rate=0.02 if informed else 0.001,
         depth="head",
         batch_statistics=0,
         **_COMMON,

@@ -5,6 +5,7 @@ from sfda_engine import Context, InputError, Setup, Stage, Step, Stream, hookimp
 from sfda_engine.functional import information_before_and_after
 from sfda_plugins.bn_stats import BnStatsSettings
 
+_STAGE = "bn-stats"
 _BATCH, _MOST_BATCHES = 64, 8
 """Statistics settle within a few hundred images."""
 _FEWEST = 16
@@ -28,7 +29,7 @@ class BnStats:
             raise InputError("bn-stats.layers counts from the input, so it needs --depth all.")
         stage = Stage(
             # Online there is one pass, which it shares with any other method.
-            name="adapt" if setup.online else "bn-stats",
+            name="adapt" if setup.online else _STAGE,
             epochs=1,
             batch_size=_BATCH,
             steps_per_epoch=min(_MOST_BATCHES, max(1, setup.sizes["target"] // _BATCH)),
@@ -44,6 +45,8 @@ class BnStats:
     @hookimpl
     def start_stage(self, context: Context) -> Stage | str:
         network, trial, stage = context.network, self.settings.only_if_better, context.stage
+        if stage.name != _STAGE and not context.setup.online:  # It is a guest in another's stage.
+            return stage
         parts = [network.backbone] * (not stage.on_features)
         parts += [] if trial else [network.neck, network.classifier]
         if not any("running_mean" in name for part in parts for name, _ in part.named_buffers()):

@@ -37,7 +37,7 @@ class PropagationSettings(Settings):
         "rare to form a cluster is not lost.",
     )
     own_weight: float = Field(
-        default=0.5,
+        default=0.35,
         ge=0,
         description="Of the model's own features beside a guide's, which are usually better.",
     )

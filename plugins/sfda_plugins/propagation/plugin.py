@@ -32,6 +32,8 @@ _MODEL_BESIDE_NAMES = 0.5
 """The exponent of its softened probabilities: a trusted guide is the better of the two."""
 _NAMES_BESIDE_GRAPH = 0.5
 """Trusted names are about as good as the graph, and err on other images."""
+_CENTROID_SHARPNESS = 20
+"""On a cosine, in a guide's features. Centroids mend small clusters that are wrong whole."""
 _NAMES_SHOWN = 10
 
 
@@ -86,6 +88,9 @@ class Propagation:
         labels = self._node_labels(context, nodes, logits)
         if trust := self._memory.get("trust"):
             labels = labels.lerp(logits.softmax(dim=1), _NAMES_BESIDE_GRAPH * trust)
+        elif guide is not None:
+            votes = _CENTROID_SHARPNESS * nodes @ F.normalize(labels.T @ nodes, dim=1).T
+            labels = self._node_labels(context, nodes, _softened_logits(logits) + votes)
         if len(truth):
             known = known_labels(truth, labelled, len(nodes), context.setup.classes)
             labels = self._corrected(context, nodes, logits, known, labels)
@@ -117,8 +122,12 @@ class Propagation:
             context.say(_trust_in_words(trust, usable, context.setup.class_names))
         if not (trust := self._memory["trust"]):
             return logits
-        own = logits.lerp(_MODEL_BESIDE_NAMES * softened(logits).clamp_min(1e-30).log(), trust)
+        own = logits.lerp(_MODEL_BESIDE_NAMES * _softened_logits(logits), trust)
         return own + name_evidence(scores, trust, self._memory["usable"])
+
+    def _neighbours(self, context: Context) -> int:
+        """A guide's graph is cleaner, and bears more."""
+        return self.settings.neighbours * (1 if context.guide is None else 2)
 
     def _prior(self, context: Context) -> Tensor | None:
         """Left to find its own prior on features that are still learning, it lets classes die."""
@@ -132,7 +141,7 @@ class Propagation:
         def pulled(start: Tensor, firmness: float) -> Tensor:
             strength = settings.gentle + firmness * (settings.firm - settings.gentle)
             labels = propagated(
-                nodes, start.softmax(1), prior, settings.neighbours, strength=strength
+                nodes, start.softmax(1), prior, self._neighbours(context), strength=strength
             )
             return labels.lerp(softened(start, _OWN_CONFIDENCE), settings.doubt * (1 - firmness))
 
@@ -154,11 +163,15 @@ class Propagation:
         settings, prior = self.settings, self._prior(context)
         if prior is not None:
             return with_known_labels(
-                nodes, logits, known, without, prior, settings.neighbours, settings.firm
+                nodes, logits, known, without, prior, self._neighbours(context), settings.firm
             )
         # The labels tell which classes are common, so a mean logit is taken for the shift's bias.
         centred = logits - logits.mean(dim=0)
-        return with_known_labels(nodes, centred, known, without, None, settings.neighbours)
+        return with_known_labels(nodes, centred, known, without, None, self._neighbours(context))
+
+
+def _softened_logits(logits: Tensor) -> Tensor:
+    return softened(logits).clamp_min(1e-30).log()
 
 
 def _trust_in_words(trust: float, usable: Tensor, names: Sequence[str]) -> str:
