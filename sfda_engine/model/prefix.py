@@ -24,8 +24,11 @@ def _before(modules: Sequence[nn.Module], hook: Callable[..., Any]) -> Iterator[
 
 
 def is_watched(network: nn.Module) -> bool:
-    """Whether any layer has a forward hook, which must see the real images."""
-    return any(layer._forward_hooks or layer._forward_pre_hooks for layer in network.modules())
+    """Whether any layer has a hook, which must see every pass of the real images."""
+    return any(
+        x._forward_hooks or x._forward_pre_hooks or x._backward_hooks or x._backward_pre_hooks
+        for x in network.modules()
+    )
 
 
 def first_reached(backbone: nn.Module, among: Sequence[nn.Module], images: Tensor) -> tuple:

@@ -15,7 +15,7 @@ from sfda_engine.errors import is_out_of_memory
 from sfda_engine.heap import release_gaps
 from sfda_engine.hooks.preprocessing import Preprocessing
 from sfda_engine.model import devices
-from sfda_engine.model.backbones import CUSTOM
+from sfda_engine.model.backbones import CUSTOM, TRANSFORMERS
 from sfda_engine.model.kernels import fast_float32
 from sfda_engine.model.modes import in_mode
 from sfda_engine.model.network import Network
@@ -60,6 +60,12 @@ class Runtime:
         network.channels_last = _bears_channels_last(network)
         if network.channels_last:
             network.to(memory_format=torch.channels_last)
+
+    def can_replay(self, network: Network) -> bool:
+        """Users' code and Transformers' may choose on the host which layers to run, and processes
+        exchange their statistics through it."""
+        free = _is_custom(network) or network.architecture.backbone.startswith(TRANSFORMERS)
+        return self.device.type == "cuda" and ranks.count() == 1 and not free
 
     def laid_out(self, network: Network, images: Tensor) -> Tensor:
         return images.contiguous(memory_format=_layout(network))

@@ -1,10 +1,11 @@
 """What feeds the network: pixels, a frozen prefix's activations, or cached features.
 
-A stage chooses one kind as it starts. All three make views of images, and run the backbone on them.
+A stage chooses one kind as it starts. Each makes views of images, and runs the backbone on them.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Generator, Tensor
 
 from sfda_engine.data.image_cache import Domain, ImageCache
 from sfda_engine.hooks.values import Outputs
+from sfda_engine.model.graphs import Graphs
 from sfda_engine.model.network import Network
 from sfda_engine.model.prefix import Cut, is_watched
 from sfda_engine.model.runtime import Runtime
@@ -91,6 +93,18 @@ class PixelInputs:
                 logits[rows] = network.classifier(features[rows])
                 advance(len(chosen), "")
         return Outputs(features, logits, None if self.on_features else kept)
+
+
+@dataclass
+class GraphedInputs(PixelInputs):
+    """On CUDA, a stage's training passes are recorded, and then replayed."""
+
+    def __post_init__(self) -> None:
+        run = partial(self.runtime.backbone, self.network)
+        self.graphs = Graphs(self.network.backbone, run, self.runtime.device)
+
+    def backbone(self, view: View, exact: bool = False) -> Tensor:
+        return super().backbone(view, exact) if exact else self.graphs(view.inputs)
 
 
 @dataclass
@@ -178,4 +192,6 @@ def inputs_for(plan: StagePlan, present: PixelInputs, whole_backbone: bool) -> P
         probe = runtime.laid_out(network, runtime.send(torch.randn(2, *shape, generator=generator)))
         if cut := Cut.find(network.backbone, plan.frozen, probe):
             return PrefixInputs(network, runtime, present.reporter, cut)
+    if runtime.can_replay(network) and not plan.stage.on_features:
+        return GraphedInputs(network, runtime, present.reporter)
     return plain_inputs(present, plan.stage.on_features)

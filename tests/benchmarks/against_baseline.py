@@ -2,6 +2,7 @@
 
     SFDA_DATA=... python tests/benchmarks/against_baseline.py lenet --rounds 3
     SFDA_DATA=... python tests/benchmarks/against_baseline.py resnet50 --precision auto float32
+    SFDA_DATA=... python tests/benchmarks/against_baseline.py resnet50 --device cuda --tuned 16
 
 `loop` is all the time from the loaded model to the last score, reading the images included.
 `process` adds imports, the plan and the saved files.
@@ -33,14 +34,15 @@ def task(backbone, work, images):
 def one_round(args, model, target, shared, work):
     """By row: the loop's seconds, the process's, its peak and its score."""
     rows = {}
-    for workers in args.workers:
-        script = Path(__file__).with_name("baseline.py")
-        process = timed(script, model, target, *shared, "--workers", workers)
+    baselines = {f"baseline, {n} workers": ["--workers", n] for n in args.workers}
+    if args.tuned:
+        baselines[f"tuned, {args.tuned} workers"] = ["--workers", args.tuned, "--tuned"]
+    for name, options in baselines.items():
+        process = timed(Path(__file__).with_name("baseline.py"), model, target, *shared, *options)
         found = json.loads(process.output)
-        figures = found["seconds"], process.seconds, process.peak_gb, found["accuracy"]
-        rows[f"baseline, {workers} workers"] = figures
+        rows[name] = found["seconds"], process.seconds, process.peak_gb, found["accuracy"]
     for precision, plugin in product(args.precision, ("shot", "dipe")):
-        options = ["--checkpoint", model, "--target", target, "--device", "cpu"]
+        options = ["--checkpoint", model, "--target", target]
         options += ["--plugin", plugin, "--precision", precision, *shared]
         process, summary = engine("run", work / f"{plugin}-{precision}", *options)
         loop = sum(summary["seconds"][step] for step in ("read", "scoring", "adapt"))
@@ -50,7 +52,7 @@ def one_round(args, model, target, shared, work):
 
 
 def show(rounds):
-    """Medians over the rounds. Each ratio is to the fastest baseline of the same round."""
+    """Medians over the rounds. Each ratio is to the fastest plain baseline of the same round."""
     best = [min(row for name, row in each.items() if "baseline" in name) for each in rounds]
     print(f"{'':22}{'loop s':>8}{'process s':>11}{'peak GB':>9}{'score':>7}  ratios: loop, process")
     for name in rounds[0]:
@@ -70,12 +72,15 @@ def main():
     parser.add_argument("--images", type=int, default=256)
     parser.add_argument("--precision", nargs="+", default=["auto"])
     parser.add_argument("--workers", nargs="+", default=[0, 4])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--tuned", metavar="WORKERS", help="add the tuned baseline")
     parser.add_argument("--rounds", type=int, default=1)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         source, target, epochs = task(args.backbone, work, args.images)
         shared = ["--backbone", args.backbone, "--epochs", args.epochs or epochs]
+        shared += ["--device", args.device]
         engine("train-source", work / "source", "--backbone", args.backbone, *source)
         model = work / "source/model.safetensors"
         show([one_round(args, model, target, shared, work / str(n)) for n in range(args.rounds)])

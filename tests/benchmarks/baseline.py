@@ -3,6 +3,8 @@
 float32, Pillow transforms for each image on every pass, a DataLoader, the default memory layout,
 batch 64, and in each epoch a labelling pass and a scoring pass at batch 192. It shares no code with
 the engine, and reads only the weights from an engine's model file, so that both start alike.
+`--tuned` adds what a careful researcher would on a GPU: bfloat16, channels-last, cuDNN's search for
+kernels, pinned batches and workers that last.
 
     python baseline.py MODEL_FILE TARGET --backbone lenet --epochs 1 --workers 0
 """
@@ -76,19 +78,26 @@ def pipelines(backbone_name):
     )
 
 
+def features_of(model, images):
+    images = images.to(model.device, non_blocking=model.tuned, memory_format=model.layout)
+    with torch.autocast(model.device, torch.bfloat16, model.tuned):
+        encoded = model.backbone(images)
+    return model.neck(encoded.float())
+
+
 @torch.no_grad()
 def whole_pass(model, loader):
     model.eval()
     features, labels = [], []
     for images, truth, _ in loader:
-        features.append(model.neck(model.backbone(images)))
+        features.append(features_of(model, images))
         labels.append(truth)
     features = torch.cat(features)
     return features, model.classifier(features).softmax(dim=1), torch.cat(labels)
 
 
 def pseudo_labels(features, probabilities):
-    units = F.normalize(torch.cat([features, torch.ones(len(features), 1)], dim=1))
+    units = F.normalize(F.pad(features, (0, 1), value=1))
     weights = probabilities
     for _ in range(2):
         present = weights.argmax(dim=1).unique()
@@ -120,12 +129,13 @@ def adapt(model, train, test, epochs, backbone_rate):
                 continue
             for group, rate in zip(optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate * (1 + 10 * step / total) ** -0.75
-            loss = shot_loss(model.classifier(model.neck(model.backbone(images))), labels[rows])
+            rows = rows.to(model.device, non_blocking=model.tuned)
+            loss = shot_loss(model.classifier(features_of(model, images)), labels[rows])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
         _, probabilities, truth = whole_pass(model, test)
-    return 100 * (probabilities.argmax(dim=1) == truth).float().mean().item()
+    return 100 * (probabilities.argmax(dim=1).cpu() == truth).float().mean().item()
 
 
 def main():
@@ -135,13 +145,21 @@ def main():
     parser.add_argument("--backbone", required=True)
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--workers", type=int, default=0)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--tuned", action="store_true")
     args = parser.parse_args()
     torch.manual_seed(0)
     model = build(args.backbone, load_file(args.model))
+    model.device, model.tuned = args.device, args.tuned
+    model.layout = torch.channels_last if args.tuned else torch.contiguous_format
+    model.to(args.device, memory_format=model.layout)
+    torch.backends.cudnn.benchmark = args.tuned
+    loading = {"num_workers": args.workers, "pin_memory": args.tuned}
+    loading["persistent_workers"] = args.tuned and args.workers > 0
     training, evaluation = pipelines(args.backbone)
     started = time.perf_counter()
-    train = DataLoader(Target(args.target, training), 64, shuffle=True, num_workers=args.workers)
-    test = DataLoader(Target(args.target, evaluation), 192, num_workers=args.workers)
+    train = DataLoader(Target(args.target, training), 64, shuffle=True, **loading)
+    test = DataLoader(Target(args.target, evaluation), 192, **loading)
     accuracy = adapt(model, train, test, args.epochs, 1 if args.backbone == "lenet" else 0.1)
     print(json.dumps({"seconds": time.perf_counter() - started, "accuracy": accuracy}))
 

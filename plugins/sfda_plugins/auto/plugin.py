@@ -121,7 +121,9 @@ class Auto:
             even = not biased or (shifted and centred_evenness(logits) >= settings.even_from)
         return None if even else "the classes may be uneven"
 
-    def _too_few(self, context: Context, labels: PseudoLabels, fewest: float | None = None) -> str | None:
+    def _too_few(
+        self, context: Context, labels: PseudoLabels, fewest: float | None = None
+    ) -> str | None:
         classes = context.target.logits.argmax(dim=1)[~context.blank].unique()
         each = float(labels.weights.sum()) / len(classes)
         if each < (self.settings.fewest_per_class if fewest is None else fewest):
