@@ -1,6 +1,11 @@
 """Maths that methods share: tensors in, tensors out. Part of the public API."""
 
-from sfda_engine.functional.augmentation import random_crop, random_distortion, random_jitter
+from sfda_engine.functional.augmentation import (
+    random_crop,
+    random_distortion,
+    random_jitter,
+    random_zoom,
+)
 from sfda_engine.functional.clustering import centroid_labels, centroids, with_bias_unit
 from sfda_engine.functional.few_labels import known_labels, with_known_labels, worth_labelling
 from sfda_engine.functional.graph import (
@@ -71,6 +76,7 @@ __all__ = [
     "random_crop",
     "random_distortion",
     "random_jitter",
+    "random_zoom",
     "rebalanced",
     "sgd_step",
     "softened",

@@ -40,6 +40,14 @@ def random_jitter(images: Tensor, generator: Generator | None = None) -> Tensor:
     return _warped(images, angle, torch.ones(2, count), shift, "zeros")
 
 
+def random_zoom(images: Tensor, smallest: float, generator: Generator | None = None) -> Tensor:
+    """A part of each image, of a `smallest` share of its area or more, enlarged to the whole."""
+    count = len(images)
+    window = _uniform(count, smallest, 1, generator).sqrt().expand(2, count)
+    shift = (1 - window) * _uniform((2, count), -1, 1, generator)
+    return _warped(images, torch.zeros(count), window, shift, "border")
+
+
 def random_distortion(
     images: Tensor, generator: Generator | None = None, white: float = 1
 ) -> Tensor:

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import changed, close, weights
+from sfda_engine.functional import random_zoom
 from sfda_engine.testing import check_plugin
 from sfda_plugins.adacontrast import maths
 
@@ -45,3 +46,11 @@ def test_each_of_spms_settings_takes_effect_and_keeps_the_rules(run, no_guard):
     for key, value in SPM.items():
         assert changed(plain, weights(run(plugin="adacontrast", set={key: value})))
     check_plugin("adacontrast", settings=SPM)
+
+
+@pytest.mark.parametrize("smallest", [0.25, 0.64, 1])
+def test_a_zoom_shows_a_part_within_the_image_and_no_smaller_than_asked(smallest):
+    ramp = torch.linspace(0, 1, 100).expand(500, 1, 100, 100)
+    widths = random_zoom(ramp, smallest).diff().sum(dim=3)
+    assert widths.min() == pytest.approx(smallest**0.5, abs=0.02)
+    assert widths.max() == pytest.approx(1, abs=0.02)

@@ -16,6 +16,12 @@ class AdaContrastSettings(Settings):
     pseudo_label_weight: float = Field(default=1.0, ge=0, description="Of the voted labels' loss.")
     contrast_weight: float = Field(default=1.0, ge=0, description="Of the contrastive loss.")
     diversity_weight: float = Field(default=1.0, ge=0, description="Of the batch's diversity.")
+    smallest_crop: float = Field(
+        default=0.3,
+        gt=0,
+        le=1,
+        description="Of a strong view's area. With its own zoom, that is about MoCo v2's range.",
+    )
     patch_mixing: float = Field(
         default=0.0,
         ge=0,

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from sfda_engine import Context, Setup, Stage, Step, Stream, hookimpl
-from sfda_engine.functional import diversity_loss, nearest_rows
+from sfda_engine.functional import diversity_loss, nearest_rows, random_zoom
 from sfda_plugins.adacontrast import AdaContrastSettings, maths
 
 
@@ -45,12 +45,8 @@ class AdaContrast:
 
     @hookimpl
     def losses(self, step: Step) -> dict[str, Tensor]:
-        settings, banks, (weak, query, key) = self.settings, self.banks, step.batch().views
-        if settings.patch_mixing:
-            query, key = (
-                maths.patch_mixed(view, settings.patch_mixing, step.progress)
-                for view in (query, key)
-            )
+        settings, banks, (weak, *strong) = self.settings, self.banks, step.batch().views
+        query, key = (self._harder(view, step.progress) for view in strong)
         with torch.no_grad():
             units = F.normalize(step.forward(weak).features, dim=1)
         votes = banks["scores"][nearest_rows(units, banks["features"], settings.neighbours)].mean(1)
@@ -71,6 +67,10 @@ class AdaContrast:
             "contrast": settings.contrast_weight * contrast,
             "diversity": settings.diversity_weight * diversity,
         }
+
+    def _harder(self, view: Tensor, progress: float) -> Tensor:
+        view, share = random_zoom(view, self.settings.smallest_crop), self.settings.patch_mixing
+        return maths.patch_mixed(view, share, progress) if share else view
 
     @hookimpl
     def after_step(self, step: Step) -> None:
