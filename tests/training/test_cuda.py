@@ -6,7 +6,7 @@ import torch
 
 import sfda_engine
 from helpers import BUILT_IN, ROOT, history, plugin_file, weights
-from sfda_engine.model import graphs
+from sfda_engine.model import graphs, kernels
 from sfda_engine.model.runtime import Runtime
 from sfda_engine.training.step import Learner
 
@@ -36,10 +36,12 @@ def test_a_plugin_never_waits_in_a_step(bench, no_waiting, name):
 
 
 @pytest.mark.parametrize("depth", ["all", 1, "head"])
-def test_the_first_losses_are_the_cpus(run, no_guard, depth):
+def test_the_first_losses_are_the_cpus(run, no_guard, monkeypatch, depth):
+    # Each device draws other masks.
+    monkeypatch.setattr(kernels.Dropout, "forward", lambda _, values: values)
     options = {"depth": depth, "batch_size": 96, "precision": "float32"}
     expected, found = (history(run(device=each, **options))[0] for each in ("cpu", "cuda"))
-    assert found["losses"] == pytest.approx(expected["losses"], abs=0.02)
+    assert found["losses"] == pytest.approx(expected["losses"], abs=0.005)
 
 
 def test_predictions_are_the_saved_models_on_any_device(run, stripes):
