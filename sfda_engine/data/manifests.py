@@ -1,5 +1,6 @@
 """Tables of images and labels: which column holds which."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -13,8 +14,6 @@ Entry = tuple[str, str | None]
 _NAME_WORDS = {"id", "path", "filepath", "file", "filename", "fname", "image", "img", "name"}
 _LABEL_WORDS = {"label", "labels", "class", "classname", "category", "target"}
 _UNLABELLED = ("unlabeled", "unlabelled")
-_BITS = {"0": False, "0.0": False, "0,0": False, "false": False, "": False}
-_BITS |= {"1": True, "1.0": True, "1,0": True, "true": True}
 _SAMPLE = 200
 
 
@@ -96,12 +95,12 @@ def _one_hot(
     path: Path, titles: dict[int, str], rows: list[Row], columns: list[int]
 ) -> list[str | None] | None:
     """Labels from a column of 0 and 1 for each class, if the table is of that kind."""
-    binary = [i for i in columns if all(_cell(cells, i).lower() in _BITS for _, cells in rows)]
-    marked = [
-        [titles.get(i, "") for i in binary if _BITS[_cell(cells, i).lower()]] for _, cells in rows
-    ]
+    binary = [i for i in columns if all(_bit(_cell(cells, i)) is not None for _, cells in rows)]
+    marked = [[titles.get(i, "") for i in binary if _bit(_cell(cells, i))] for _, cells in rows]
     alone = sum(len(each) == 1 for each in marked)
     named = any(_words(titles.get(i, "")) & _LABEL_WORDS for i in columns)
+    if binary and not named:
+        _refuse_spoilt_bits(path, rows, [i for i in columns if i not in binary])
     if len(binary) < 2 or (
         alone < len(rows) if named else 2 * alone <= len(rows) and binary != columns
     ):
@@ -112,6 +111,23 @@ def _one_hot(
         if len(each) > 1:
             raise InputError(f"{path}, line {line}: an image has one class, not {some(each)}.")
     return [each[0] if each and each[0].lower() not in _UNLABELLED else None for each in marked]
+
+
+def _bit(cell: str) -> bool | None:
+    """None if it is neither 0 nor 1. An empty cell is 0."""
+    with contextlib.suppress(ValueError):
+        return {0.0: False, 1.0: True}.get(float(cell.replace(",", ".") or 0))
+    return {"false": False, "true": True}.get(cell.lower())
+
+
+def _refuse_spoilt_bits(path: Path, rows: list[Row], columns: list[int]) -> None:
+    """One stray word would otherwise hide a class's column, and leave its images unlabelled."""
+    for column in columns:
+        filled = [(line, cell) for line, cells in rows if (cell := _cell(cells, column))]
+        others = [(line, cell) for line, cell in filled if _bit(cell) is None]
+        if 2 * len(others) < len(filled) and not all(cell.isdigit() for _, cell in others):
+            line, cell = others[0]
+            raise InputError(f"{path}, line {line}: column {column + 1} has {cell}, not 0 or 1.")
 
 
 def _cell(cells: list[str], column: int) -> str:

@@ -229,7 +229,7 @@ def test_names_survive_a_csv_file_and_never_start_a_formula(tmp_path_factory, ro
         ),
         (
             "train.csv",
-            "image,age,dog,café cat\n001,4,1.0,0.0\n002,9,0.0,1.0\n003,2,0.0,1.0",
+            "image,age,dog,café cat\n001,4,1.0E+00,0.0\n002,9,0.0,1.0\n003,2,0.0,1.0",
             [0, 1, 1],
         ),
         (
@@ -258,6 +258,7 @@ def test_tables_as_competitions_and_tools_write_them(tmp_path, name, text, expec
         ("a.csv", "id,label\n1,dog", "could be any of"),
         ("a.csv", "file,dog,café cat\nx/1.png,1,1\ny/1.png,0,1", "one class, not dog, café cat"),
         ("a.csv", "file,label\nx/1.png,dgo\ny/1.png,café cat", "lacks: dgo. Did you mean 'dog'"),
+        ("a.csv", "file,dog,café cat\nx/1.png,1,0\ny/1.png,#REF!,1\nx/1.png,0,1", "line 3.*#REF!"),
         ("a.zip", "", "is an archive"),
         ("a.xlsx", "", "is a spreadsheet"),
     ],

@@ -145,6 +145,7 @@ def test_one_meaningless_name_among_true_ones_keeps_its_class():
         "golf_club: a club, for golf\ngolf: a game",
         '\ufeffname,description\r\nGolf club,"a club, for golf"\r\n\r\ngolf,a game\r\n',
         "# phrases\ngolf club\ta club, for golf\ngolf\ta game",
+        "id;description;class\n1;a\u00a0game;golf\n2;a club, for golf;golf club",
         "golf;a game;\ngolf club;a club, for golf;",
         "golf club a club, for golf\ngolf = a game",
     ],
