@@ -155,11 +155,13 @@ def _jobs(options: Options, reporter: Reporter) -> list[Job]:
             "No data was given, so this is the built-in demo: from printed digits, drawn just "
             "now, to real handwritten ones."
         )
+    learnt: list[str] = []
     if config.checkpoint and sources and not needs(options.selections, "source"):
-        reporter.say("The checkpoint is trained and no plugin needs --source, so it is not read.")
-        sources = []
+        learnt, sources = list(sources) if config.eval else [], []
+        use = "only keeps its images out of the scores" if learnt else "is not read"
+        reporter.say(f"The checkpoint is trained and no plugin needs --source, so it {use}.")
     pairs = list(zip_longest(config.checkpoint, sources)) or [(None, None)]
-    jobs = [Job(options, checkpoint, source, reporter) for checkpoint, source in pairs]
+    jobs = [Job(options, checkpoint, source, reporter, learnt) for checkpoint, source in pairs]
     check_alike(jobs)
     for job in jobs:
         job.announce()

@@ -13,7 +13,7 @@ from sfda_engine import ranks
 from sfda_engine.api.guidance import Guidance
 from sfda_engine.api.options import IMAGE_OPTIONS, Options, as_config
 from sfda_engine.api.recipe import RunRecipe
-from sfda_engine.api.run_data import Loaded, RunData, list_sets, with_white_levels
+from sfda_engine.api.run_data import Loaded, RunData, list_sets, open_for, with_white_levels
 from sfda_engine.api.starting_point import starting_point
 from sfda_engine.api.verification import verify
 from sfda_engine.data.image_cache import Domain
@@ -53,8 +53,14 @@ _IMAGES_TO_COMPARE = 2
 
 class Job:
     def __init__(
-        self, options: Options, checkpoint: str | None, source: str | None, reporter: Reporter
+        self,
+        options: Options,
+        checkpoint: str | None,
+        source: str | None,
+        reporter: Reporter,
+        learnt: list[str],
     ) -> None:
+        """`learnt` names the sets that the checkpoint was trained on, which must not score."""
         config = options.config
         self._options, self._reporter, self._recipe = options, reporter, RunRecipe(options)
         listed = list_sets(options, source)
@@ -74,7 +80,8 @@ class Job:
         self._verified = config.verify and verify(
             self.model, Path(config.verify), list(sets.values()), config.data_root
         )
-        self._data = RunData(sets, self.model, config.open_set, config.shots, reporter)
+        seen = [open_for(options, "source", each) for each in learnt]
+        self._data = RunData(sets, self.model, config.open_set, config.shots, reporter, seen)
         self._prior = _given_prior(config.class_prior, classes)
         if config.online and self._prior is None:  # An estimate would look ahead.
             self._prior = even_shares(len(classes))

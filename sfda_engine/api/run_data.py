@@ -39,13 +39,15 @@ def list_sets(options: Options, source: str | None) -> dict[str, list[Images]]:
     }
     given |= {f"eval {n}".removesuffix(" 1"): [x] for n, x in enumerate(config.eval, start=1)}
     return {
-        role: [
-            open_images(options.value(x), config.data_root, _USUAL_SPLITS.get(role, "test"))
-            for x in paths
-        ]
+        role: [open_for(options, role, each) for each in paths]
         for role, paths in given.items()
         if paths
     }
+
+
+def open_for(options: Options, role: str, given: str) -> Images:
+    split = _USUAL_SPLITS.get(role, "test")
+    return open_images(options.value(given), options.config.data_root, split)
 
 
 def with_white_levels(
@@ -100,8 +102,14 @@ class RunData:
         open_set: bool,
         shots: int | None,
         reporter: Reporter,
+        learnt: list[Images],
     ) -> None:
-        classes = model.classes
+        classes, level = model.classes, model.preprocessing.white_level
+        given = level if model.preprocessing.clip else None
+        self._learnt = [
+            ImageCache(surveyed(each, given, level), model.preprocessing, reporter)
+            for each in learnt
+        ]
         self._caches = {
             role: ImageCache(each, model.preprocessing, reporter) for role, each in sets.items()
         }
@@ -175,6 +183,7 @@ class RunData:
         taught = [
             each.cache.digests[each.rows] for role, each in domains.items() if role in _TRAINED_ON
         ]
+        taught += [cache.digests[cache.readable_rows()] for cache in self._learnt]
         scored = {
             role: Scored(domain, self._unseen(role, domain, truths[role], taught))
             for role, domain in domains.items()

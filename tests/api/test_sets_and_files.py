@@ -48,6 +48,8 @@ def test_images_that_are_trained_on_do_not_score_and_those_with_no_label_do_not_
     given = {"checkpoint": None, "backbone": "lenet", "image_size": 16, "source": source}
     result = run(**given, target=image_tree(tmp_path / "t", seed=3), eval=scored)
     assert result.change["images"] == 12
+    again = run(checkpoint=result.folder, source=source, target=tmp_path / "t", eval=scored)
+    assert again.change["images"] == 12
 
 
 def test_no_command_replaces_its_inputs_or_a_runs_files(run, tmp_path):
