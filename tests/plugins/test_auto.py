@@ -111,6 +111,7 @@ def test_labels_are_propagated_once_for_a_choice_and_its_first_epoch(run, tmp_pa
 
 
 ALWAYS_DEEP = {"auto.biased_below": 0, "auto.consistent_from": 0, "auto.settled_below": 0}
+ALWAYS_DEEP["auto.fewest_to_relearn"] = 0
 
 
 @pytest.mark.parametrize("depth", ["head", "all"])

@@ -38,7 +38,11 @@ def start_and_hold(stripes, folder, processes=1):
     options = ["--checkpoint", stripes / "model", "--target", stripes / "target.npz", "--no-report"]
     options += ["--plugin", "dipe", "--plugin", held_in_a_late_epoch(folder), "--epochs", EPOCHS]
     options += ["--device", "cpu", "--devices", processes, "--out", folder / "run"]
-    process = subprocess.Popen(command("run", *options), stderr=subprocess.PIPE, text=True)
+    # A shell's background job hands down an ignored SIGINT.
+    heeding = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    process = subprocess.Popen(
+        command("run", *options), stderr=subprocess.PIPE, text=True, **heeding
+    )
     while not (waiting := list(folder.glob("waiting-*"))):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.02)
