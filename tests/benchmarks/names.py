@@ -22,7 +22,7 @@ def described_as(title, words):
 
 
 source = sfda_engine.train_source(
-    PACS / "photo", backbone="resnet18", depth="head", out=WORK / "source", **QUIET
+    PACS / "photo", backbone="resnet18", image_size=112, depth="head", out=WORK / "source", **QUIET
 ).folder
 ways = {
     "names": {},
