@@ -7,15 +7,13 @@ decoding and the backbone, and gather its results, so all of them always hold th
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
 
 from sfda_engine.errors import InputError
-
-T = TypeVar("T")
 
 
 def gpus() -> int:
@@ -66,7 +64,7 @@ def share(length: int) -> slice:
     return slice(length * index() // count(), length * (index() + 1) // count())
 
 
-def gathered(own: Sequence[T]) -> list[T]:
+def gathered[T](own: Sequence[T]) -> list[T]:
     """Every process's items, in order."""
     if count() == 1:
         return list(own)
@@ -75,7 +73,7 @@ def gathered(own: Sequence[T]) -> list[T]:
     return [item for part in parts for item in part]
 
 
-def from_leader(value: T) -> T:
+def from_leader[T](value: T) -> T:
     """For what depends on a clock or a disk, and so could differ."""
     return gathered([value] if leads() else [])[0]
 

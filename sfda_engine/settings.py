@@ -1,7 +1,7 @@
 """Typed settings, and their errors in the user's terms."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
@@ -28,10 +28,8 @@ def checked_depth(value: object) -> object:
 
 Depth = Annotated[Literal["head", "all"] | int, BeforeValidator(checked_depth)]
 
-S = TypeVar("S", bound=Settings)
 
-
-def validated(kind: type[S], values: Mapping[str, Any], section: str = "") -> S:
+def validated[S: Settings](kind: type[S], values: Mapping[str, Any], section: str = "") -> S:
     """`values` as `kind`, or an `InputError` that names the setting at fault."""
     prefix = f"{section}." if section else ""
     for key in values:

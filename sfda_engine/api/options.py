@@ -86,7 +86,7 @@ def _keywords(value: Any) -> object:
             keywords[key.strip()] = ast.literal_eval(
                 text.capitalize() if text in ("true", "false") else text
             )
-        except (ValueError, SyntaxError):
+        except ValueError, SyntaxError:
             keywords[key.strip()] = text
     return keywords
 

@@ -39,7 +39,7 @@ class Request:
     started: float = field(default_factory=time.time)
     scores_only: bool = False
 
-    def again(self) -> Callable[[], "Request"]:
+    def again(self) -> Callable[[], Request]:
         """What makes this request in another process, which must load the plugins itself."""
         path, adapting = self.folder.path, bool(self.options.selections)
         out, resume = (None, path) if self.resuming else (path, None)

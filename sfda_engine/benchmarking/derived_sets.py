@@ -30,7 +30,7 @@ class Labelled:
     labels: list[str]
 
     @classmethod
-    def open(cls, path: Path, classes: Sequence[str]) -> "Labelled":
+    def open(cls, path: Path, classes: Sequence[str]) -> Labelled:
         images = open_images(path)
         found = match_labels(images, classes)
         positions = [-1] * len(images) if found is None else found.tolist()

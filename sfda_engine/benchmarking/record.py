@@ -27,7 +27,7 @@ class Record:
     seeds: int = 0
 
     @classmethod
-    def read(cls, study: Study) -> "Record":
+    def read(cls, study: Study) -> Record:
         """Cells are reused by their folder's name, so all that the name leaves out must match."""
         path, shared = study.folder / _NAME, study.shared()
         if not path.exists():
@@ -49,7 +49,7 @@ class Record:
             )
         return record
 
-    def extended(self, study: Study, rows: Sequence[Row]) -> "Record":
+    def extended(self, study: Study, rows: Sequence[Row]) -> Record:
         kept = [next((row for row in rows if row.replaces(old)), old) for old in self.rows]
         tasks = None if self.tasks is None or not study.task else [*self.tasks, *study.task]
         return Record(

@@ -36,7 +36,7 @@ class Cases:
     side: int
 
     @classmethod
-    def find(cls, study: Study, wanted: Sequence[str], reporter: Reporter) -> "Cases":
+    def find(cls, study: Study, wanted: Sequence[str], reporter: Reporter) -> Cases:
         """A shift gets the even mix and two others in turn, unless `wanted` names one."""
         splits, classes, _ = find_splits(study.kind, study.data, None, True, reporter)
         if not splits:
@@ -109,7 +109,7 @@ class Cases:
         """At about the network's size, where a fault is not smoothed away. None if unreadable."""
         try:
             image = viewable(whole.images, row)
-        except (OSError, ValueError):
+        except OSError, ValueError:
             return None
         image.thumbnail([self.side * max(image.size) // min(image.size)] * 2)  # type: ignore[arg-type]
         return image

@@ -61,7 +61,7 @@ class Row:
     needs_source: bool
     published: dict[str, float]
 
-    def replaces(self, earlier: "Row") -> bool:
+    def replaces(self, earlier: Row) -> bool:
         """A name stands for one row, and so does a plugin file that has been edited."""
 
         def identity(row: Row) -> object:

@@ -53,7 +53,8 @@ def burst(image: Image.Image, random: Generator) -> Sequence[Image.Image]:
     """Frames of one scene, from a camera that shakes a little."""
     pixels, shifts = np.asarray(image), random.integers(-2, 3, (_FRAMES_IN_A_BURST, 2))
     return [
-        _as_image(np.roll(pixels, x, (0, 1)) + random.normal(0, 2, pixels.shape)) for x in shifts
+        _as_image(np.roll(pixels, tuple(x), (0, 1)) + random.normal(0, 2, pixels.shape))
+        for x in shifts
     ]
 
 

@@ -34,7 +34,7 @@ class RowSpec(Settings):
     options: dict[str, Any] = Field(default_factory=dict)
 
     @classmethod
-    def of(cls, given: str | Mapping[str, Any]) -> "RowSpec":
+    def of(cls, given: str | Mapping[str, Any]) -> RowSpec:
         """From a table, or from `[NAME: ]PLUGIN ... [KEY=VALUE ...]`."""
         if isinstance(given, str):
             name, _, rest = given.rpartition(": ")

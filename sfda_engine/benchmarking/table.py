@@ -68,7 +68,7 @@ class Table:
     failures: list[str] = field(default_factory=list)
     seeds: int | None = None
     against: str | None = None
-    cases: "Table | None" = None
+    cases: Table | None = None
 
 
 def ensemble_pick(probabilities: Sequence[Tensor]) -> int:

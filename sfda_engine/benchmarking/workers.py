@@ -31,7 +31,7 @@ class Worker:
     local: int = 0
 
     @classmethod
-    def from_torchrun(cls) -> "Worker":
+    def from_torchrun(cls) -> Worker:
         names = {"rank": "RANK", "count": "WORLD_SIZE", "local": "LOCAL_RANK"}
         return cls(**{k: int(os.environ[name]) for k, name in names.items() if name in os.environ})
 

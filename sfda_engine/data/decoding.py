@@ -114,7 +114,7 @@ def attempt(images: Images, row: int, preprocessing: Preprocessing) -> np.ndarra
     """The pixels, or why there are none."""
     try:
         return decode_row(images, row, preprocessing)
-    except (InputError, MemoryError):
+    except InputError, MemoryError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds on a damaged file.
         unidentified = isinstance(error, Image.UnidentifiedImageError)

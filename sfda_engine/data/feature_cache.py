@@ -45,7 +45,7 @@ def _matches(key: str, stamps: Tensor) -> Iterator[tuple[Path, Tensor, Tensor]]:
         try:
             with safe_open(path, "pt") as file:
                 held, order = file.get_tensor("stamps").sort()
-        except (OSError, SafetensorError):
+        except OSError, SafetensorError:
             continue
         places = torch.searchsorted(held, stamps).clamp_max(len(held) - 1)
         if len(rows := (held[places] == stamps).nonzero()[:, 0]):

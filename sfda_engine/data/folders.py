@@ -69,5 +69,5 @@ def _holds_an_image(path: Path) -> bool:
     try:
         with Image.open(path, formats=_FORMATS):
             return True
-    except (OSError, ValueError, Image.DecompressionBombError):
+    except OSError, ValueError, Image.DecompressionBombError:
         return False

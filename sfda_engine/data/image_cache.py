@@ -166,7 +166,7 @@ class Domain:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def subset(self, chosen: Tensor) -> "Domain":
+    def subset(self, chosen: Tensor) -> Domain:
         labels = None if self.labels is None else self.labels[chosen]
         return Domain(self.cache, self.rows[chosen], labels)
 

@@ -37,7 +37,7 @@ class Images:
     files: Sequence[Path] = field(default_factory=list)
     passed_over: Mapping[str, str] = field(default_factory=dict)
     white_level: int | None = None
-    parts: Sequence["Images"] = ()
+    parts: Sequence[Images] = ()
 
     def __len__(self) -> int:
         return len(self.names)

@@ -60,7 +60,7 @@ def _json_lines(path: Path) -> list[Entry]:
     for number, line in enumerate(read_text(path).split("\n"), start=1):
         try:
             records += [(number, dict(json.loads(line)))] if line.strip() else []
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             raise InputError(f"{path}, line {number}: this is not a JSON object.") from None
     header = list(dict.fromkeys(key for _, record in records for key in record))
     rows = [

@@ -3,14 +3,12 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
-T = TypeVar("T")
 _AHEAD = 2
 """One batch is ready while the next is made."""
 
 
-def ahead(load: Callable[[int], T], indices: Iterable[int]) -> Iterator[T]:
+def ahead[T](load: Callable[[int], T], indices: Iterable[int]) -> Iterator[T]:
     """`map(load, indices)`, computed on another thread while the caller works."""
     with ThreadPoolExecutor(1, "loader") as thread:
         coming: deque[Future[T]] = deque()

@@ -121,7 +121,7 @@ class Graph:
     """Symmetric, normalised by degree, and with mutual neighbours tied the most strongly."""
 
     @classmethod
-    def for_classes(cls, units: Tensor, probabilities: Tensor, most_neighbours: int) -> "Graph":
+    def for_classes(cls, units: Tensor, probabilities: Tensor, most_neighbours: int) -> Graph:
         half_a_class = round(typical_class_size(probabilities.argmax(dim=1)) / 2)
         return cls(units, min(most_neighbours, max(2, half_a_class)))
 

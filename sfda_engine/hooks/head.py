@@ -31,7 +31,7 @@ class Head(Settings):
     classifier: tuple[Layer, ...] = (Layer(kind="linear"),)
 
     @classmethod
-    def bottleneck(cls, dropout: bool = False, width: int = 256) -> "Head":
+    def bottleneck(cls, dropout: bool = False, width: int = 256) -> Head:
         """A normalised bottleneck and a weight-normalised classifier: the default for training."""
         neck = [Layer(kind="linear", width=width, init="xavier"), Layer(kind="batch_norm")]
         neck += [Layer(kind="dropout", amount=0.5)] if dropout else []

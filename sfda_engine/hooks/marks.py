@@ -1,7 +1,7 @@
 """What marks a method as a hook, and says where it fires."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import pluggy
 
@@ -11,10 +11,10 @@ hookimpl = pluggy.HookimplMarker(PROJECT)
 
 SOURCE, ADAPT, MAIN = "source", "adapt", "main"
 
-F = TypeVar("F", bound=Callable[..., Any])
 
-
-def during(*, stage: str | None = None, phase: str = MAIN) -> Callable[[F], F]:
+def during[F: Callable[..., Any]](
+    *, stage: str | None = None, phase: str = MAIN
+) -> Callable[[F], F]:
     """Narrow a hook to one of its plugin's stages, or move it to another phase."""
 
     def mark(method: F) -> F:

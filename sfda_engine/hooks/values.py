@@ -71,7 +71,7 @@ class PseudoLabels:
         """(n,) the likeliest class of each row."""
         return self.probabilities.argmax(dim=1)
 
-    def relabelled(self, classes: Tensor) -> "PseudoLabels":
+    def relabelled(self, classes: Tensor) -> PseudoLabels:
         """Hard labels of (n,) `classes`, with these weights."""
         one_hot = self.probabilities.new_zeros(self.probabilities.shape)
         return PseudoLabels(one_hot.scatter_(1, classes[:, None], 1.0), self.weights)

@@ -7,7 +7,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,6 @@ from torch import Tensor, nn
 from sfda_engine.errors import InputError, first_line, some, unknown
 from sfda_engine.hooks.preprocessing import Preprocessing, crop_share
 from sfda_engine.model.digit_nets import DIGIT_NETS
-
-M = TypeVar("M", bound=nn.Module)
 
 CUSTOM = "custom"
 """Stands for an `nn.Module` that only its owner's code can build."""
@@ -145,7 +143,7 @@ def _transformers_model(saved: dict[str, Any]) -> nn.Module:
     return transformers.AutoModelForImageClassification.from_config(config).float()
 
 
-def copy_of(module: M, shared: Iterable[object] = ()) -> M:
+def copy_of[M: nn.Module](module: M, shared: Iterable[object] = ()) -> M:
     """Pruning and the older `weight_norm` leave computed tensors, which `deepcopy` refuses."""
     held = (value for layer in module.modules() for value in vars(layer).values())
     computed = (value for value in held if isinstance(value, torch.Tensor) and not value.is_leaf)

@@ -57,10 +57,10 @@ class Graphs:
             return _Replay.apply(graph, images, *learning.values())
         return self._eagerly(kind, images)
 
-    def _free_graph(self, kind: int) -> "_Graph | None":
+    def _free_graph(self, kind: int) -> _Graph | None:
         return next((each for each in self._recorded.get(kind, ()) if not each.borrower()), None)
 
-    def _new_graph(self, kind: int, images: Tensor, learning: dict[str, Any]) -> "_Graph | None":
+    def _new_graph(self, kind: int, images: Tensor, learning: dict[str, Any]) -> _Graph | None:
         if self._seen[kind] < _EAGER_PASSES or self._bytes[kind] > self._room:
             return None
         if len(self) == _MOST_GRAPHS:

@@ -1,12 +1,10 @@
 """Weights that stand beside a network's own: an adapter's, or a moving average."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-T = TypeVar("T")
 
 
 class _Around(nn.Module):
@@ -14,11 +12,11 @@ class _Around(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, work: Callable[[], T]) -> T:
+    def forward[T](self, work: Callable[[], T]) -> T:
         return work()
 
 
-def with_weights(network: nn.Module, weights: Mapping[str, Tensor], work: Callable[[], T]) -> T:
+def with_weights[T](network: nn.Module, weights: Mapping[str, Tensor], work: Callable[[], T]) -> T:
     """`work()`, while some of the network's tensors have other values."""
     if not weights:
         return work()

@@ -54,7 +54,7 @@ class Cut:
     probe: Tensor
 
     @classmethod
-    def find(cls, backbone: nn.Module, frozen: set[nn.Parameter], probe: Tensor) -> "Cut | None":
+    def find(cls, backbone: nn.Module, frozen: set[nn.Parameter], probe: Tensor) -> Cut | None:
         """None unless one frozen tensor carries all that the rest needs. `probe` is two images."""
         backbone.eval()
         for value in backbone.parameters():

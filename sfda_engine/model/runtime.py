@@ -35,7 +35,7 @@ class Runtime:
     _most_at_once: int = 2**31
 
     @classmethod
-    def choose(cls, device: str, precision: str, preprocessing: Preprocessing) -> "Runtime":
+    def choose(cls, device: str, precision: str, preprocessing: Preprocessing) -> Runtime:
         chosen, note = devices.choose(device)
         if precision != "auto":
             return cls(chosen, preprocessing, precision == "bfloat16", note)

@@ -45,7 +45,7 @@ class Hook:
     def blamed(self) -> Iterator[None]:
         try:
             yield
-        except (InputError, PluginError, OSError):
+        except InputError, PluginError, OSError:
             raise
         except Exception as error:
             if is_out_of_memory(error):

@@ -27,7 +27,7 @@ class RunFolder:
     writes: bool = True
 
     @classmethod
-    def unused(cls, out: str | os.PathLike[str] | None, name: str) -> "RunFolder":
+    def unused(cls, out: str | os.PathLike[str] | None, name: str) -> RunFolder:
         if out is None:
             out = Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{name}")
             out = out.with_name(f"{out.name}-{os.getpid()}") if out.exists() else out
@@ -64,7 +64,7 @@ class RunFolder:
         """The summary is the last file that a run writes."""
         return self.summary.exists()
 
-    def member(self, index: int) -> "RunFolder":
+    def member(self, index: int) -> RunFolder:
         path = self.path / "members" / str(index + 1)
         if self.writes:
             path.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,5 @@
 """What a run found: `summary.json`, and the object that `adapt` returns."""
 
-from __future__ import annotations
-
 import json
 import os
 from dataclasses import asdict, dataclass, field

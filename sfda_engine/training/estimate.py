@@ -63,7 +63,7 @@ class Costs:
     @classmethod
     def measure(
         cls, setup: Setup, network: Network, runtime: Runtime, work: Mapping[str, float]
-    ) -> "Costs":
+    ) -> Costs:
         exact = seconds_per_image(network, runtime, exact=True)
         mixed, product = runtime.bfloat16 and setup.deepest != "head", _seconds_per_product(runtime)
         weights = sum(

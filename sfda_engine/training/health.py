@@ -70,7 +70,7 @@ class Reference:
     neighbours: Tensor
 
     @classmethod
-    def of(cls, source: Outputs, sample: Tensor, given_prior: Tensor | None = None) -> "Reference":
+    def of(cls, source: Outputs, sample: Tensor, given_prior: Tensor | None = None) -> Reference:
         distinct, neighbours = distinct_neighbours(source.features[sample])
         logits = source.logits[sample[distinct]]
         if given_prior is not None:  # A class that the user has ruled out is no loss.
@@ -93,7 +93,7 @@ class Supervision:
     overruled: float = 0
     shares: Tensor | None = None
 
-    def given(self, logits: Tensor, labels: Tensor) -> "Supervision":
+    def given(self, logits: Tensor, labels: Tensor) -> Supervision:
         """From the source model's (m, classes) logits, for images with (m,) labels."""
         counts = labels.bincount(minlength=logits.shape[1])
         wrong = (logits.argmax(dim=1) != labels).sum()

@@ -43,7 +43,7 @@ class StagePlan:
         statistics_share: float,
         modules: Mapping[str, nn.Module],
         adapted: frozenset[nn.Parameter] = frozenset(),
-    ) -> "StagePlan":
+    ) -> StagePlan:
         """`adapted` tensors train through their adapters, which are among the `modules`."""
         frozen, schedule = _frozen_parameters(network.backbone, stage), Schedule()
         trained = {part: network.get_submodule(part) for part in stage.trains} | dict(modules)

@@ -134,7 +134,7 @@ class Learner:
         return terms
 
     @torch.no_grad()
-    def _update(self, step: "TrainingStep", phase: Phase) -> None:
+    def _update(self, step: TrainingStep, phase: Phase) -> None:
         moved = [parameter for parameter in step.parameters if parameter.value.grad is not None]
         ranks.average_gradients([parameter.gradient for parameter in moved])
         rule = self.hooks["update_rule", phase.name]
