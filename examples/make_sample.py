@@ -29,7 +29,7 @@ def save(images: torch.Tensor, labels: torch.Tensor | None, folder: Path) -> Non
 def train(images: torch.Tensor, labels: torch.Tensor) -> torch.nn.Module:
     model = timm.create_model("resnet18", num_classes=len(NAMES))
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    for _ in range(8):
+    for _ in range(4):
         for rows in torch.randperm(len(images)).split(50):
             inputs = (images[rows].expand(-1, 3, -1, -1) - 0.5) / 0.5
             optimizer.zero_grad()

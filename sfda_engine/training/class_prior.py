@@ -18,8 +18,8 @@ from sfda_engine.training.inputs import PixelInputs
 
 _SAMPLE = 64
 """Enough images to measure the first layer's statistics."""
-_FAR = 0.5
-"""A divergence that dimming or haze reaches, and a change of classes does not."""
+_FAR = 0.15
+"""A divergence that a change of classes does not reach: one class alone stays under half of it."""
 _EVEN_FROM = 0.99
 """The evenness of a uniform prior, less rounding."""
 

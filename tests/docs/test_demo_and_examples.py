@@ -4,10 +4,12 @@ import sfda_engine
 from helpers import BRIEF, ROOT, blocks, image_tree, summary
 
 
-def test_the_readmes_first_command_gains_20_points(shell, clone, pretrained):
-    pretrained("resnet50.tv_in1k")
-    shell(blocks("README.md")[0], clone)
-    (run,) = map(summary, (clone / "runs").iterdir())
+@pytest.mark.parametrize("backbone", ["lenet", pytest.param("resnet50", marks=pytest.mark.sweep)])
+def test_the_readmes_first_command_gains_20_points(shell, clone, pretrained, backbone):
+    if backbone == "resnet50":
+        pretrained("resnet50.tv_in1k")
+    shell(f"{blocks('README.md')[0].replace('resnet50', backbone).strip()} --out {backbone}", clone)
+    run = summary(clone / backbone)
     assert run["accuracy_after"] >= run["accuracy_before"] + 20
 
 
@@ -37,5 +39,8 @@ def test_the_papers_analyses_fill_a_table(tmp_path, name, count):
 
 
 def test_the_example_config(shell, workplace):
-    shell("sfda-engine run --config examples/dipe.toml --out r --no-report --epochs 1", workplace)
+    shell(
+        "sfda-engine run --config examples/dipe.toml --out r --no-report --epochs 1 --set source.epochs=1",
+        workplace,
+    )
     assert "passive_share = 0.6" in (workplace / "r/config.toml").read_text()

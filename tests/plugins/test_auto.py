@@ -92,6 +92,14 @@ def test_a_model_that_a_shift_has_blinded_is_told_from_a_one_class_target(run, t
     assert one.verdict == "kept_source"
 
 
+@pytest.mark.parametrize(("contrast", "believed"), [(1, True), (0.65, False)])
+def test_labels_that_pile_up_are_believed_only_without_a_shift(run, tmp_path, contrast, believed):
+    images, labels = toy.stripes(240, seed=6)
+    one = (128 + contrast * (images[labels == 0] - 128.0)).astype(np.uint8)
+    result = run(target=toy.save(tmp_path / "one.npz", one), epochs=1)
+    assert ("most images one class" in result.reason) == believed
+
+
 def test_labels_are_propagated_once_for_a_choice_and_its_first_epoch(run, tmp_path, monkeypatch):
     spy = mock.Mock(wraps=propagation.propagated)
     monkeypatch.setattr(propagation, "propagated", spy)
