@@ -39,8 +39,6 @@ def test_the_papers_analyses_fill_a_table(tmp_path, name, count):
 
 
 def test_the_example_config(shell, workplace):
-    shell(
-        "sfda-engine run --config examples/dipe.toml --out r --no-report --epochs 1 --set source.epochs=1",
-        workplace,
-    )
+    brief = "--no-report --epochs 1 --set source.epochs=1"
+    shell(f"sfda-engine run --config examples/dipe.toml --out r {brief}", workplace)
     assert "passive_share = 0.6" in (workplace / "r/config.toml").read_text()
