@@ -51,7 +51,7 @@ class GuardSettings(Settings):
         default=0.04,
         ge=0,
         description="The share of confident labels whose class may vanish, from a source model "
-        "that is certain. Classes that a target lacks hold less.",
+        "that is consistent. Classes that a target lacks hold less.",
     )
     collapse: float = Field(
         default=0.4,
@@ -148,7 +148,8 @@ def judge(
     labeled = supervision.source or supervision.target
     tolerance = settings.labeled_tolerance if labeled else settings.tolerance
     stray = _STRAY_IMAGES / len(labels)
-    if trust * vanished > settings.most_vanished + stray:
+    # A class that follows the target's clusters is there, however diffident the model is of it.
+    if was * vanished > settings.most_vanished + stray:
         warning = f"{int(gone.sum())} of the {classes} classes vanished from the predictions"
     elif excess <= tolerance + stray:
         return Health(figures, sound=excess <= 0 and not vanished and 1 - variety <= tolerance)

@@ -65,9 +65,9 @@ def saved(folder, kind):
 @torch.no_grad()
 def served(folder, files):
     model = hf.AutoModelForImageClassification.from_pretrained(folder)
-    inputs = hf.AutoImageProcessor.from_pretrained(folder)(
-        [*map(Image.open, files)], return_tensors="pt"
-    )
+    # Pillow's, as the engine's is. The default, torchvision's, differs by up to a grey level.
+    processor = hf.AutoImageProcessor.from_pretrained(folder, use_fast=False)
+    inputs = processor([*map(Image.open, files)], return_tensors="pt")
     return model(**inputs).logits.softmax(1), model.config.id2label
 
 
@@ -76,15 +76,15 @@ def test_a_folder_gives_its_outputs_adapts_and_leaves_as_one(run, no_guard, tmp_
     saved(tmp_path / "in", kind)
     before = sfda_engine.predict(tmp_path / "in", target, probabilities=True, quiet=True)
     files = [target / name for name in before.paths]
-    # Its processors resize with torchvision, whose pixels are within a grey level of Pillow's.
-    close(before.probabilities, served(tmp_path / "in", files)[0], 5e-3)
+    close(before.probabilities, served(tmp_path / "in", files)[0], 1e-4)
 
-    result = run(checkpoint=tmp_path / "in", target=target, depth=2 if kind == "vit" else "all")
+    depth = 2 if kind == "vit" else "all"
+    result = run(checkpoint=tmp_path / "in", target=target, depth=depth, learning_rate=0.05)
     sfda_engine.export(result.folder, format="state-dict", out=tmp_path / "out", force=True)
     probabilities, names = served(tmp_path / "out", files)
     assert not probabilities.allclose(before.probabilities, atol=1e-4)
     rows = list(csv.DictReader((result.folder / "predictions.csv").read_text().splitlines()))
-    close(probabilities.amax(1), [float(row["confidence"]) for row in rows], 5e-3)
+    close(probabilities.amax(1), [float(row["confidence"]) for row in rows], 1e-4)
     assert names == LABELS["id2label"]
 
 

@@ -13,6 +13,9 @@ from sfda_engine.model import devices
 from sfda_engine.model.runtime import Runtime
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.10", reason="older ones take no device written in Python"
+)
 def test_runs_keep_a_gpus_rules():
     here = Path(__file__).parent
     command = [sys.executable, "-m", "pytest", "-q", here / "on_mock_gpu.py"]

@@ -13,8 +13,12 @@ from sfda_engine.testing import check_plugin
 FIRST_RELEASE = "26a6d99"
 INTERRUPTED_RUNS = """
 import sys
+import torch
 import sfda_engine
 from sfda_engine.training.snapshots import Snapshots
+
+# That release needs torch 2.14 only to ask for bfloat16, which 16 px would not use.
+torch.cpu.get_capabilities = dict
 
 def save_and_stop(snapshots, state, save=Snapshots.save):
     save(snapshots, state)

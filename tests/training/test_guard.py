@@ -46,6 +46,18 @@ def test_what_the_guard_sees(labels, warning, collapsed, copies):
     assert (found.collapsed, found.sound) == (collapsed, warning is None)
 
 
+def test_a_diffident_models_classes_may_not_vanish_either():
+    reference = Reference.of(
+        Outputs(
+            F.one_hot(TRUTH) + 0.1 * torch.randn(400, 10),
+            0.5 * F.one_hot(TRUTH) + 0.01 * torch.randn(400, 10),
+        ),
+        torch.arange(400),
+    )
+    merged = F.one_hot(TRUTH.clamp_max(7), 10).float()
+    assert "vanished" in health.judge(reference, merged, GuardSettings(), Supervision()).warning
+
+
 def test_mending_errors_may_overturn_confident_labels_but_merging_may_not():
     assert judged(TRUTH, source=SOME_WRONG).sound
     # Neighbours now agree just as often, because each confused pair has become one class.
