@@ -1,6 +1,8 @@
 """A guide that reads class names, on PACS: with the true names, codes, shuffled names and none.
 
-SFDA_DATA=... python tests/benchmarks/names.py WORK_FOLDER [TARGET...]
+SFDA_DATA=... python tests/benchmarks/names.py WORK_FOLDER
+
+Finished runs in WORK_FOLDER are reused.
 """
 
 import sys
@@ -11,7 +13,6 @@ from timing import data_folder
 import sfda_engine
 
 WORK, PACS, GUIDE = Path(sys.argv[1]), data_folder() / "pacs", "google/siglip-base-patch16-224"
-QUIET = {"quiet": True, "report": False}
 NAMES = sorted(path.name for path in (PACS / "photo").iterdir())
 
 
@@ -21,19 +22,23 @@ def described_as(title, words):
     return {"class_descriptions": WORK / f"{title}.txt"}
 
 
-source = sfda_engine.train_source(
-    PACS / "photo", backbone="resnet18", image_size=112, depth="head", out=WORK / "source", **QUIET
-).folder
-ways = {
+def finished(function, name, *arguments, **options):
+    if (out := WORK / name).exists():
+        return sfda_engine.Result.load(out)
+    return function(*arguments, out=out, quiet=True, report=False, **options)
+
+
+small = {"backbone": "resnet18", "image_size": 112, "depth": "head"}
+source = finished(sfda_engine.train_source, "source", PACS / "photo", **small).folder
+at_the_head = {
     "names": {},
     "no names": {"set": {"propagation.read_names": False}},
     "codes": described_as("codes", [f"D{number}" for number in range(len(NAMES))]),
     "shuffled": described_as("shuffled", NAMES[3:] + NAMES[:3]),
 }
-for target in sys.argv[2:] or ("cartoon", "sketch"):
-    for title, options in ways.items():
-        out = WORK / f"{target}-{title}"
-        run = sfda_engine.adapt(source, PACS / target, guide=GUIDE, out=out, **options, **QUIET)
-        print(
-            f"{target}, {title}: {run.accuracy_before:.1f} → {run.accuracy_after:.1f}. {run.reason}"
-        )
+ways = {f"head, {title}": way | {"depth": "head"} for title, way in at_the_head.items()}
+for target in ("cartoon", "sketch"):
+    for title, options in (ways | {"names": {}}).items():
+        name = f"{target}-{title}"
+        run = finished(sfda_engine.adapt, name, source, PACS / target, guide=GUIDE, **options)
+        print(f"{name}: {run.accuracy_before:.1f} → {run.accuracy_after:.1f}. {run.reason}")
