@@ -1,6 +1,5 @@
 """The `sfda-engine` command, and its exit status: 0 done, 2 bad input, 1 anything else."""
 
-import atexit
 import gc
 import io
 import signal
@@ -35,10 +34,8 @@ for command in (
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # torch and timm make a million lasting objects. Walking them in full collections, and again at
-    # exit, would take a second.
+    # torch and timm make a million lasting objects. Walking them in full collections takes a second.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
-    atexit.register(gc.freeze)
     heap.own_process()
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows pipes have no Greek, nor most names.
         sys.stdout.reconfigure(errors="backslashreplace")

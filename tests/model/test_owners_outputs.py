@@ -318,3 +318,4 @@ def test_evaluate_takes_a_checkpoint_on_the_command_line(tmp_path):
     done = cli("evaluate", tmp_path / "in.pt", image_tree(tmp_path / "t"), *options, "--json")
     assert json.loads(done.stdout)["per_class"] == {"across": 0, "down": 100, "slant": 0}
     assert "global_pool=max" in done.stderr
+    assert "leaked" not in done.stderr  # As Triton says of objects that are not collected at exit.
