@@ -34,7 +34,7 @@ for command in (
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    # torch and timm make a million lasting objects. Walking them in full collections takes a second.
+    # torch and timm make a million lasting objects. A full collection of them takes a second.
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     heap.own_process()
     if isinstance(sys.stdout, io.TextIOWrapper):  # Windows pipes have no Greek, nor most names.
