@@ -137,8 +137,9 @@ def judge(
         # Agreement that comes from merging classes is no gain.
         credit = settings.credit * (now - was) * (variety / trust) ** 2
     else:
-        # Consistency says little of labels that were nearly all one class.
-        credit = (now - was) * (1 - float(priors[0].square().sum()))
+        # Consistency says little of labels that were nearly all one class, or that truly are.
+        mixes = [each for each in (priors[0], supervision.shares) if each is not None]
+        credit = (now - was) * (1 - max(float(each.square().sum()) for each in mixes))
     excess = (0 if supervision.source else max(0, lost - supervision.overruled)) - credit
     gone = vanished_classes(before, labels, classes)
     if supervision.shares is not None:  # They may show that a class is rare or absent.

@@ -74,6 +74,16 @@ def test_true_labels_may_overturn_some_confident_ones_but_not_most():
     assert judged(TRUTH.roll(1), supervision=taught).collapsed
 
 
+def test_true_labels_of_one_class_let_the_predictions_become_that_class():
+    source = F.one_hot(TRUTH % 5 // 3).float()
+    clusters = F.one_hot(TRUTH) + 0.1 * torch.randn(400, 10)
+    reference = Reference.of(Outputs(clusters, 4 * source), torch.arange(400))
+    taught = Supervision().given(source[:30], torch.zeros(30, dtype=torch.long))
+    one_class = F.one_hot(torch.zeros_like(TRUTH), 2).float()
+    assert not health.judge(reference, one_class, GuardSettings(), taught).warning
+    assert health.judge(reference, one_class, GuardSettings(), Supervision(target=True)).warning
+
+
 def test_the_source_labels_overrule_the_source_model_but_excuse_no_collapse():
     anchored = Supervision(source=True)
     assert not judged(TRUTH.roll(1), supervision=anchored).warning
