@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from sfda_engine.model.kernels import Halve
-
 
 @dataclass(frozen=True)
 class DigitNet:
@@ -17,15 +15,15 @@ class DigitNet:
 
 def _lenet() -> list[nn.Module]:
     return [
-        nn.Sequential(nn.Conv2d(1, 20, 5), Halve(), nn.ReLU()),
+        nn.Sequential(nn.Conv2d(1, 20, 5), nn.MaxPool2d(2), nn.ReLU()),
         # Dropping whole channels commutes with pooling, and costs a quarter as much after it.
-        nn.Sequential(nn.Conv2d(20, 50, 5), Halve(), nn.ReLU(), nn.Dropout2d(0.5)),
+        nn.Sequential(nn.Conv2d(20, 50, 5), nn.MaxPool2d(2), nn.ReLU(), nn.Dropout2d(0.5)),
     ]
 
 
 def _lenet_bn() -> list[nn.Module]:
     return [
-        nn.Sequential(nn.Conv2d(given, made, 5), nn.BatchNorm2d(made), nn.ReLU(), Halve())
+        nn.Sequential(nn.Conv2d(given, made, 5), nn.BatchNorm2d(made), nn.ReLU(), nn.MaxPool2d(2))
         for given, made in ((1, 32), (32, 48))
     ]
 

@@ -27,19 +27,6 @@ class Dropout(nn.Dropout):
         return values * torch.rand_like(values).ge_(self.p).div_(1 - self.p)
 
 
-class Halve(nn.MaxPool2d):
-    """2 × 2 max pooling. torch's also finds each maximum's place, which only gradients need."""
-
-    def __init__(self) -> None:
-        super().__init__(2)
-
-    def forward(self, planes: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or torch.jit.is_tracing() or torch.compiler.is_exporting():
-            return super().forward(planes)
-        rows = torch.maximum(planes[:, :, :-1:2], planes[:, :, 1::2])
-        return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
-
-
 @contextmanager
 def fast_float32(image_size: int) -> Iterator[None]:
     """For a library's network on a CPU. Users' own modules may not bear it: any function mode turns

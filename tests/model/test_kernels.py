@@ -9,13 +9,6 @@ from helpers import close
 from sfda_engine.model import kernels
 
 
-@pytest.mark.parametrize("side", [8, 9])
-def test_pooling_without_gradients_equals_max_pooling(side):
-    planes = torch.randn(3, 5, side, side + 1).to(memory_format=torch.channels_last)
-    with torch.no_grad():
-        assert kernels.Halve()(planes).equal(F.max_pool2d(planes, 2))
-
-
 def test_dropout_drops_its_share_and_keeps_the_mean():
     torch.manual_seed(0)
     layer, ones = kernels.Dropout(0.2), torch.ones(100_000)
