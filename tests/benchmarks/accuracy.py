@@ -5,12 +5,12 @@
 The sections are the functions under "Sections" below. Finished runs in WORK_FOLDER are reused.
 """
 
-import shutil
 import sys
 from itertools import permutations
 from pathlib import Path
 from statistics import fmean
 
+from finished_runs import finished
 from timing import data_folder
 
 import sfda_engine
@@ -20,22 +20,14 @@ OFFICE = DATA / "office31"
 TASKS = list(permutations(("amazon", "dslr", "webcam"), 2))
 
 
-def finished(function, name, *arguments, **options):
-    out = WORK / name
-    if not (out / "summary.json").exists():
-        shutil.rmtree(out, ignore_errors=True)
-        function(*arguments, out=out, quiet=True, report=False, **options)
-        if function is sfda_engine.adapt:
-            (out / "model.safetensors").unlink()
-    return sfda_engine.Result.load(out)
-
-
 def adapt(name, checkpoint, target, **options):
-    return finished(sfda_engine.adapt, name, checkpoint, target, **options)
+    return finished(sfda_engine.adapt, WORK / name, checkpoint, target, **options)
 
 
 def head_model(source):
-    return finished(sfda_engine.train_source, f"source-{source.name}", source, depth="head").folder
+    return finished(
+        sfda_engine.train_source, WORK / f"source-{source.name}", source, depth="head"
+    ).folder
 
 
 def list_file(name, files):

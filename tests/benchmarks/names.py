@@ -8,6 +8,7 @@ Finished runs in WORK_FOLDER are reused.
 import sys
 from pathlib import Path
 
+from finished_runs import finished
 from timing import data_folder
 
 import sfda_engine
@@ -22,14 +23,8 @@ def described_as(title, words):
     return {"class_descriptions": WORK / f"{title}.txt"}
 
 
-def finished(function, name, *arguments, **options):
-    if (out := WORK / name).exists():
-        return sfda_engine.Result.load(out)
-    return function(*arguments, out=out, quiet=True, report=False, **options)
-
-
 small = {"backbone": "resnet18", "image_size": 112, "depth": "head"}
-source = finished(sfda_engine.train_source, "source", PACS / "photo", **small).folder
+source = finished(sfda_engine.train_source, WORK / "source", PACS / "photo", **small).folder
 at_the_head = {
     "names": {},
     "no names": {"set": {"propagation.read_names": False}},
@@ -40,5 +35,7 @@ ways = {f"head, {title}": way | {"depth": "head"} for title, way in at_the_head.
 for target in ("cartoon", "sketch"):
     for title, options in (ways | {"names": {}}).items():
         name = f"{target}-{title}"
-        run = finished(sfda_engine.adapt, name, source, PACS / target, guide=GUIDE, **options)
+        run = finished(
+            sfda_engine.adapt, WORK / name, source, PACS / target, guide=GUIDE, **options
+        )
         print(f"{name}: {run.accuracy_before:.1f} → {run.accuracy_after:.1f}. {run.reason}")
